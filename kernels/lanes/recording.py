@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 Kind = Literal["float", "word", "bool"]  # float32, uint32 and a flag
 EFFECTS = {"store", "assign", "loop", "when", "end"}
+NEVER_SHARED = EFFECTS | {"cell", "read", "load", "settle"}  # it matters when these run
 
 
 class Step(NamedTuple):
@@ -25,6 +26,21 @@ class Step(NamedTuple):
 class Recording:
     has_special_units: bool  # GPUs compute exp2 and log2 in hardware
     steps: list[Step] = field(default_factory=list)
+    _in_reach: list[dict[Step, int]] = field(default_factory=lambda: [{}])  # by open block
+
+    def add(self, step: Step) -> int:
+        """The step's position: an earlier one's, if that has the same value and is in reach."""
+        for block in self._in_reach:
+            if step in block:
+                return block[step]
+        if step.op not in NEVER_SHARED:
+            self._in_reach[-1][step] = len(self.steps)
+        elif step.op in ("loop", "when"):
+            self._in_reach.append({})
+        elif step.op == "end":
+            self._in_reach.pop()
+        self.steps.append(step)
+        return len(self.steps) - 1
 
     def live_steps(self) -> list[tuple[int, Step]]:
         """The steps that reach an effect, with their positions."""
@@ -43,9 +59,8 @@ def has_special_units() -> bool:
 
 
 def record(op: str, kind: Kind, *inputs: "Lanes", detail: Any = None) -> "Lanes":
-    steps = ACTIVE.get().steps
-    steps.append(Step(op, kind, tuple(value.position for value in inputs), detail))
-    return Lanes(len(steps) - 1, kind)
+    step = Step(op, kind, tuple(value.position for value in inputs), detail)
+    return Lanes(ACTIVE.get().add(step), kind)
 
 
 def constant(value: "Number", kind: Kind = "float") -> "Lanes":
@@ -193,4 +208,4 @@ class Buffer:
     def pixels(self, per_image: int) -> Callable[[Lanes], Lanes]:
         """Read (images, per_image) pixels as floats, at an index that all lanes share."""
         opened = record("open_pixels", "float", detail=(self.slot, per_image))
-        return lambda index: record("pixel", "float", opened, index)
+        return lambda index: record("pixel", "float", opened, index, detail=(self.slot,))

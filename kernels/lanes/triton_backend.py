@@ -4,6 +4,7 @@ import hashlib
 import importlib.util
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from heapq import heappop, heappush
 from typing import Any
 
 import torch
@@ -11,11 +12,12 @@ import triton
 from triton.runtime.cache import get_cache_manager
 
 from spotfuse.kernels.lanes.launch import Argument, Kernel, Signature
-from spotfuse.kernels.lanes.recording import Recording
+from spotfuse.kernels.lanes.recording import Recording, Step
 
 # One warp for each program, so that a branch needs a vote within the warp and no barrier.
 LAUNCH: dict[str, Any] = {"LANES": 32, "num_warps": 1, "maxnreg": None, "enable_fp_fusion": True}
 DTYPES = {"float": "tl.float32", "word": "tl.uint32", "bool": "tl.int1"}
+REGISTERS = {"f": "tl.float32", "r": "tl.int32", "l": "tl.int64"}  # by PTX constraint
 EXPRESSIONS = {
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
@@ -40,13 +42,13 @@ EXPRESSIONS = {
     "read": "{0}",
     "scalar": "tl.cast({buffer}, tl.float32)",
     "open_pixels": "{buffer} + image * {column}",
-    "pixel": "tl.load({0} + {1}.to(tl.int32)).to(tl.float32)",
 }
 ADDRESSES = {
     "load": "{buffer} + {column} * count + image",
     "store": "{buffer} + {column} * count + lane",
     "at": "{buffer} + {0}.to(tl.int32) + {column}",
     "gather": "{buffer} + {0}.to(tl.int32) + {column}",
+    "pixel": "{0} + {1}.to(tl.int32)",
 }
 PORTABLE = {
     "settle": "{0}",
@@ -55,16 +57,25 @@ PORTABLE = {
     "sqrt": "tl.sqrt({0})",
     "div": "{0} / {1}",
     "store": "tl.store({address}, {0}, mask=lane < count)",
-    **dict.fromkeys(("load", "at", "gather"), "tl.load({address}).to({dtype})"),
+    **dict.fromkeys(("load", "at", "gather", "pixel"), "tl.load({address}).to({dtype})"),
 }
 
 
-def _ptx(code: str, registers: str, operands: str, pure: bool = True) -> str:
-    arguments = f'"{code}", "=f,{registers}", [{operands}], tl.float32, {pure}, 1'
+def _ptx(code: str, inputs: str, operands: str, pure: bool = True, output: str = "f") -> str:
+    arguments = f'"{code}", "={output},{inputs}", [{operands}], {REGISTERS[output]}, {pure}, 1'
     return f"tl.inline_asm_elementwise({arguments})"
 
 
-# What floats use on a GPU; the interpreter has no PTX.
+def _ptx_load(dtype: torch.dtype, read_only: bool) -> str:
+    """Triton's coalescing pass walks the whole kernel for each tl.load and tl.store: a second
+    apiece in the ELBO, to find the only layout there is."""
+    letter = "f" if dtype.is_floating_point else "s" if dtype.is_signed else "u"
+    code = f"ld.global{'.nc' * read_only}.{letter}{8 * dtype.itemsize} $0, [$1];"
+    output = "f" if dtype.is_floating_point else "l" if dtype.itemsize == 8 else "r"
+    return _ptx(code, "l", "({address}).to(tl.int64)", output=output) + ".to({dtype})"
+
+
+# What a GPU uses; the interpreter has no PTX.
 HARDWARE = {
     "settle": _ptx("mov.f32 $0, $1;", "f", "{0}", pure=False),
     # One instruction each, where Triton's own log and division take 27 and 8.
@@ -72,10 +83,6 @@ HARDWARE = {
     "log2": _ptx("lg2.approx.ftz.f32 $0, $1;", "f", "{0}"),
     "sqrt": _ptx("sqrt.approx.ftz.f32 $0, $1;", "f", "{0}"),
     "div": "{0} * " + _ptx("rcp.approx.ftz.f32 $0, $1;", "f", "{1}"),
-    # Triton's coalescing pass walks the whole kernel for each tl.load and tl.store: a minute
-    # for the ELBO, to find the only layout there is.
-    "load": _ptx("ld.global.f32 $0, [$1];", "l", "({address}).to(tl.int64)"),
-    "gather": _ptx("ld.global.nc.f32 $0, [$1];", "l", "({address}).to(tl.int64)"),
     "store": _ptx(
         "{{ .reg .pred p; setp.ne.s32 p, $3, 0; @p st.global.f32 [$1], $2; mov.f32 $0, $2; }}",
         "l,f,r",
@@ -85,10 +92,27 @@ HARDWARE = {
 }
 
 
+def _variable_names(steps: list[tuple[int, Step]]) -> dict[int, str]:
+    """A spent value's name goes to a later one of its block. Triton copies every name that is in
+    scope at each loop and branch, which for thousands of names takes most of its time."""
+    last_use = {earlier: position for position, step in steps for earlier in step.inputs}
+    names: dict[int, str] = {}
+    taken: list[list[tuple[int, str]]] = [[]]  # by open block: a heap of (last use, name)
+    for position, step in steps:
+        spent = taken[-1] and taken[-1][0][0] < position
+        names[position] = heappop(taken[-1])[1] if spent else f"v{position}"
+        heappush(taken[-1], (last_use.get(position, position), names[position]))
+        if step.op in ("loop", "when"):
+            taken.append([])
+        elif step.op == "end":
+            taken.pop()
+    return names
+
+
 def write_source(kernel: Kernel, recording: Recording, signature: Signature) -> str:
     names = kernel.argument_names
-    for_words = EXPRESSIONS | PORTABLE
-    for_floats = for_words if triton.knobs.runtime.interpret else for_words | HARDWARE
+    on_hardware = not triton.knobs.runtime.interpret
+    expressions = EXPRESSIONS | PORTABLE | (HARDWARE if on_hardware else {})
     used = [name for name, dtype in zip(names, signature, strict=False) if dtype is not None]
     lines = [
         "import triton",
@@ -100,9 +124,10 @@ def write_source(kernel: Kernel, recording: Recording, signature: Signature) -> 
         "    count = count.to(tl.int64)",
         "    image = tl.minimum(lane, count - 1)  # spare lanes repeat the last image",
     ]
-    depth = 1
-    for position, (op, kind, inputs, detail) in recording.live_steps():
-        name, operands = f"v{position}", [f"v{earlier}" for earlier in inputs]
+    depth, steps = 1, recording.live_steps()
+    variables = _variable_names(steps)
+    for position, (op, kind, inputs, detail) in steps:
+        name, operands = variables[position], [variables[earlier] for earlier in inputs]
         fields: dict[str, Any] = {"dtype": DTYPES[kind]}
         if isinstance(detail, tuple):
             fields |= {"buffer": names[detail[0]], "column": detail[-1]}
@@ -121,7 +146,9 @@ def write_source(kernel: Kernel, recording: Recording, signature: Signature) -> 
         elif op == "assign":
             statements = [f"{operands[0]} = tl.broadcast_to({operands[1]}, (LANES,))"]
         else:
-            expression = (for_floats if kind == "float" else for_words)[op]
+            expression = expressions[op]
+            if on_hardware and op in ("load", "gather", "pixel"):
+                expression = _ptx_load(signature[detail[0]], read_only=op != "load")
             statements = [f"{name} = {expression.format(*operands, **fields)}"]
         lines += ["    " * depth + statement for statement in statements]
         depth += (op in ("loop", "when")) - (op == "end")
