@@ -16,7 +16,7 @@ TOLERANCE = 0.005
 MOST_RULES = 1 << 16  # one for each count of a 16-bit camera
 FRACTIONAL_RULES = 4096  # for bins that are not whole counts apart
 BINS_PER_TILE = 4
-TABLE_HEADER = 4
+TABLE_HEADER = 5
 NO_WEIGHT = -1e30  # log2 of a padding node's weight
 
 
@@ -123,7 +123,8 @@ class Offset:
         return self._on(device, "rules")
 
     def table(self, device: torch.device) -> Tensor:
-        """float32: lowest, span, rules_per_count and the tiles of bins, then `rules`, flat."""
+        """float32: lowest, span, rules_per_count, the tiles of bins and the least log2 weight of
+        any rule's first node. Then `rules`, flat."""
         return self._on(device, "table")
 
     def _on(self, device: torch.device, name: str) -> Tensor:
@@ -142,7 +143,8 @@ class Offset:
             places, weights = (np.vstack([part[-1], part[last_bins]]) for part in (places, weights))
         log_weights = np.log2(weights, out=np.full_like(weights, NO_WEIGHT), where=weights > 0)
         rules = np.stack([places, log_weights], -1)
-        header = [self.lowest, self.span, self.rules_per_count, math.ceil(nodes / BINS_PER_TILE)]
+        tiles, lightest_first = math.ceil(nodes / BINS_PER_TILE), log_weights[:, 0].min()
+        header = [self.lowest, self.span, self.rules_per_count, tiles, lightest_first]
         padding = [0.0, NO_WEIGHT] * BINS_PER_TILE
         table = np.concatenate([header, rules.ravel(), padding]).astype(np.float32)
         with torch.inference_mode(False):

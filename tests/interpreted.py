@@ -88,6 +88,7 @@ CHECKS = {
     },
     "log_prob-dim": partial(log_prob, offset=RULE, background=2.0, gain=40.0, height=300.0),
     "log_prob-bright": partial(log_prob, offset=RULE, background=12_000.0, gain=2.0),
+    "log_prob-rescaled": partial(log_prob, offset=RULE, gain=0.1),
     "log_prob-k4-edge": partial(log_prob, spots=4, reach=0.6),
     "log_prob-low-pixels": check_low_float_pixels,
     "elbo": partial(elbo, offset=RULE),

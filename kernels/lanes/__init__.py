@@ -5,7 +5,7 @@ A kernel is a plain Python function over `Lanes`. Calling it records its arithme
 """
 
 from spotfuse.kernels.lanes.dual import Dual
-from spotfuse.kernels.lanes.elementary import decay2, exp, log, rough_log
+from spotfuse.kernels.lanes.elementary import SumOfLogs, exp, log, rough_exp2, rough_log
 from spotfuse.kernels.lanes.launch import Kernel, choose_backend
 from spotfuse.kernels.lanes.recording import (
     Buffer,
@@ -28,15 +28,16 @@ __all__ = [
     "Kernel",
     "Lanes",
     "Number",
+    "SumOfLogs",
     "any_lane",
     "choose_backend",
     "constant",
-    "decay2",
     "exp",
     "log",
     "loop",
     "maximum",
     "minimum",
+    "rough_exp2",
     "rough_log",
     "when",
     "where",

@@ -156,18 +156,18 @@ def settled(value: Number) -> Number:
 
 
 class Cell:
-    """A float that loops and branches can change."""
+    """A number that loops and branches can change."""
 
-    def __init__(self, start: Number = 0.0) -> None:
-        self._cell = record("cell", "float", constant(start))
+    def __init__(self, start: Number = 0.0, kind: Kind = "float") -> None:
+        self._cell = record("cell", kind, constant(start, kind))
 
     @property
     def value(self) -> Lanes:
-        return record("read", "float", self._cell)
+        return record("read", self._cell.kind, self._cell)
 
     @value.setter
     def value(self, value: Number) -> None:
-        record("assign", "float", self._cell, constant(value))
+        record("assign", self._cell.kind, self._cell, constant(value, self._cell.kind))
 
 
 def loop(count: Lanes | int) -> Iterator[Lanes]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from spotfuse.kernels.lanes import Buffer, Dual, Lanes, log
 from spotfuse.kernels.maths.draws import GammaDraw
 from spotfuse.kernels.maths.noise import Noise
-from spotfuse.kernels.maths.pixels import OffsetTable, Spot, image_likelihood
+from spotfuse.kernels.maths.pixels import ImageLikelihood, OffsetTable, Spot
 from spotfuse.kernels.maths.special import dual_exp, log_sum_exp
 from spotfuse.kernels.maths.spots import SpotGuide, ThetaPrior, pattern_log_weights
 
@@ -79,7 +79,7 @@ def elbo_of_image(
     spots = [[field.settled() for field in spot] for spot in spots]
     weights = [weight.settled() for weight in weights]
     # The weights are known before the pixel loop, so one pass gives the value and its gradient.
-    values, gradients = image_likelihood(
+    values, gradients = ImageLikelihood(
         images,
         side,
         offset,
@@ -87,7 +87,7 @@ def elbo_of_image(
         [Spot(*(field.value for field in spot)) for spot in spots],
         parents.gain.value,
         [{m: weight.value for m, weight in enumerate(weights)}] if gradient else [],
-    )
+    ).evaluate()
     # Relative to their mean, so that rounding in the weights does not multiply 1,000 nats.
     pairs = list(zip(weights, values, strict=True))
     mean = sum((weight.value * value for weight, value in pairs[1:]), weights[0].value * values[0])

@@ -10,9 +10,11 @@ from spotfuse.kernels.lanes import (
     Number,
     any_lane,
     constant,
-    decay2,
+    log,
     loop,
     maximum,
+    rough_exp2,
+    rough_log,
     when,
     where,
 )
@@ -21,20 +23,25 @@ from spotfuse.kernels.offset import BINS_PER_TILE, NO_WEIGHT, TABLE_HEADER
 
 Log = Callable[[Lanes], Lanes]
 Node = tuple[Lanes, Lanes]  # its distance above the lowest offset, and log2 of its weight
+# Powers of 2 by which a term may exceed the first. A shape below 1 can add 24 more; then nothing
+# overflows yet, and a factor that underflows loses under 2^-22 of the sum.
+WIDEST_RANGE = 80.0
 
 
-class OffsetSum(NamedTuple):
-    """Sums over nodes of 2^(exponent - top), alone and times each node's log ratio and gap."""
+class Shapes(NamedTuple):
+    """A pixel's Gamma shape with no spot, and what each spot adds to it."""
 
-    top: Number
-    total: Number
-    log_ratio: Number
-    gap: Number
+    floor: Lanes
+    rises: list[Lanes]
+
+    def by_pattern(self) -> list[Lanes]:
+        shapes = [self.floor]
+        for rise in self.rises:
+            shapes += [shape + rise for shape in shapes]
+        return shapes
 
 
 class _Term(NamedTuple):
-    """A node's exponent is intercept + shape x log_ratio / log 2."""
-
     intercept: Lanes
     log_ratio: Lanes  # of the pixel's intensity above this node to that above the lowest
     gap: Lanes  # from the lowest node to this one
@@ -43,43 +50,107 @@ class _Term(NamedTuple):
     def of(cls, base: Lanes, gap: Lanes, weight: Lanes, per_gain: Lanes, log: Log) -> "_Term":
         rest = base - gap
         gap = base - rest  # as rounded: both terms must see one node, or bright pixels drift
-        log_ratio = log(rest * (1.0 / base))
-        return cls(weight + gap * (per_gain * (1 / LN2)) - log_ratio * (1 / LN2), log_ratio, gap)
+        return cls(weight + gap * (per_gain * (1 / LN2)), log(rest * (1.0 / base)), gap)
+
+    def exponent(self, shape: Lanes) -> Lanes:
+        """log2 of the node's term."""
+        return self.intercept + (shape * (1 / LN2) - 1 / LN2) * self.log_ratio
+
+
+class OffsetSum(NamedTuple):
+    """Sums over nodes of 2^(exponent - top), alone and times each node's log ratio and gap."""
+
+    total: Number
+    log_ratio: Number = 0.0
+    gap: Number = 0.0
+    top: Number = 0.0
+
+    def plus(self, value: Lanes, term: _Term) -> "OffsetSum":
+        log_ratio, gap = self.log_ratio + value * term.log_ratio, self.gap + value * term.gap
+        return OffsetSum(self.total + value, log_ratio, gap, self.top)
+
+
+def _add_factored(sums: list[OffsetSum], terms: list[_Term], shapes: Shapes) -> list[OffsetSum]:
+    """A term is exponential in the shape, so each spot gives it one factor, and K + 1
+    exponentials serve all 2^K patterns. Only where `OffsetTable.factors_fit`."""
+    for term in terms:
+        values = [rough_exp2(term.exponent(shapes.floor))]
+        for rise in shapes.rises:
+            factor = rough_exp2(rise * (1 / LN2) * term.log_ratio)
+            values += [value * factor for value in values]
+        sums = [so_far.plus(value, term) for so_far, value in zip(sums, values, strict=True)]
+    return sums
+
+
+def _add_rescaled(sums: list[OffsetSum], terms: list[_Term], shapes: Shapes) -> list[OffsetSum]:
+    """For exponents of any size: each pattern's largest is taken out."""
+    updated = []
+    for so_far, shape in zip(sums, shapes.by_pattern(), strict=True):
+        top = constant(so_far.top)
+        for term in terms:
+            top = maximum(term.exponent(shape), top)
+        rescale = rough_exp2(so_far.top - top)
+        total, log_ratio, gap = (rescale * part if part != 0 else 0.0 for part in so_far[:3])
+        updated.append(OffsetSum(total, log_ratio, gap, top))
+        for term in terms:
+            updated[-1] = updated[-1].plus(rough_exp2(term.exponent(shape) - top), term)
+    return updated
 
 
 class OffsetTable:
-    """The layout is `Offset.table`'s. `nodes` is 0 where every bin is summed."""
+    """The layout is `Offset.table`'s. `nodes` is 0 where every bin is summed.
+
+    `clear` promises that a pixel lies above the whole histogram, and that rough logs will do.
+    """
 
     def __init__(self, table: Buffer, nodes: int) -> None:
         self.table, self.nodes = table, nodes
-        self.lowest, self.span, self.rules_per_count, tiles = map(table.at, range(TABLE_HEADER))
+        header = map(table.at, range(TABLE_HEADER))
+        self.lowest, self.span, self.rules_per_count, tiles, self.lightest_first = header
         self.tiles = tiles.to("word")
 
+    def factors_fit(self, per_gain: Lanes, peak: Shapes, clear: bool) -> Lanes:
+        """Whether float32 can hold an image's terms, and their factors, without rescaling."""
+        span, first_weight = self.span, self.lightest_first
+        if clear:
+            rule = self._whole_rule()
+            span, first_weight = rule[-1][0] - rule[0][0], rule[0][1]
+        fit = (span * (per_gain * (1 / LN2)) - first_weight < WIDEST_RANGE) & (peak.floor > 0.0)
+        for rise in peak.rises:
+            fit &= ~(rise < 0.0)
+        return fit
+
     def sums(
-        self, count: Lanes, per_gain: Lanes, shapes: list[Lanes], log: Log, clear: bool
+        self, count: Lanes, per_gain: Lanes, shapes: Shapes, clear: bool, rescaled: bool
     ) -> tuple[Lanes, list[OffsetSum]]:
         """For a pixel `count` above the lowest offset: its intensity above the lowest node, and
-        a sum for each Gamma shape. `clear` promises that it lies above the whole histogram."""
+        a sum for each pattern."""
+        patterns, add = 2 ** len(shapes.rises), _add_rescaled if rescaled else _add_factored
         if self.nodes == 1:
-            return count, [OffsetSum(0.0, 1.0, 0.0, 0.0)] * len(shapes)
+            return count, [OffsetSum(1.0)] * patterns
         if self.nodes:
             (lowest, weight), *others = self._whole_rule() if clear else self._rule_below(count)
-            base = count - lowest
-            terms = [_Term.of(base, above - lowest, w, per_gain, log) for above, w in others]
-            return base, [_add_terms(OffsetSum(weight, 1, 0, 0), terms, a) for a in shapes]
+            base, logarithm = count - lowest, rough_log if clear else log
+            terms = [_Term.of(base, above - lowest, w, per_gain, logarithm) for above, w in others]
+            first = OffsetSum(1.0, top=weight) if rescaled else OffsetSum(rough_exp2(weight))
+            return base, add([first] * patterns, terms, shapes)
 
-        running = [[Cell(NO_WEIGHT / 2), Cell(), Cell(), Cell()] for _ in shapes]
+        start = (0.0, 0.0, 0.0, NO_WEIGHT / 2) if rescaled else (0.0, 0.0, 0.0)
+        running = [[Cell(value) for value in start] for _ in range(patterns)]
+
+        def so_far() -> list[OffsetSum]:
+            return [OffsetSum(*(cell.value for cell in cells)) for cells in running]
+
         for tile in loop(self.tiles):
             terms = []
             for above, weight in self._row(self.table.at, tile, BINS_PER_TILE):
                 below = above < count
                 above, weight = where(below, above, 0.0), where(below, weight, NO_WEIGHT)
                 terms.append(_Term.of(count, above, weight, per_gain, log))
-            for cells, shape in zip(running, shapes, strict=True):
-                updated = _add_terms(OffsetSum(*(cell.value for cell in cells)), terms, shape)
-                for cell, value in zip(cells, updated, strict=True):
+            for cells, updated in zip(running, add(so_far(), terms, shapes), strict=True):
+                for cell, value in zip(cells, updated, strict=False):
                     cell.value = value
-        return count, [OffsetSum(*(cell.value for cell in cells)) for cells in running]
+        return count, so_far()
 
     def _row(self, read: Callable[[Lanes, int], Lanes], row: Lanes, nodes: int) -> list[Node]:
         first = row * (2 * nodes)
@@ -99,19 +170,3 @@ class OffsetTable:
             for (above, weight), node in zip(cells, nodes, strict=True):
                 above.value, weight.value = node
         return [(above.value, weight.value) for above, weight in cells]
-
-
-def _add_terms(so_far: OffsetSum, terms: list[_Term], shape: Lanes) -> OffsetSum:
-    # Exponents spread over hundreds of nats, so the largest is taken out.
-    exponents = [term.intercept + shape * (term.log_ratio * (1 / LN2)) for term in terms]
-    top = constant(so_far.top)
-    for exponent in exponents:
-        top = maximum(exponent, top)
-    rescale = decay2(so_far.top - top)
-    total, log_ratios, gaps = (rescale * part if part != 0 else 0.0 for part in so_far[1:])
-    for exponent, term in zip(exponents, terms, strict=True):
-        weight = decay2(exponent - top)
-        total = total + weight
-        log_ratios = log_ratios + weight * term.log_ratio
-        gaps = gaps + weight * term.gap
-    return OffsetSum(top, total, log_ratios, gaps)

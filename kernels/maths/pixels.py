@@ -14,20 +14,21 @@ from spotfuse.kernels.lanes import (
     Cell,
     Lanes,
     Number,
+    SumOfLogs,
     any_lane,
-    decay2,
+    constant,
     log,
     loop,
     minimum,
+    rough_exp2,
     rough_log,
     when,
     where,
 )
 from spotfuse.kernels.lanes.elementary import LN2
 from spotfuse.kernels.lanes.recording import has_special_units
-from spotfuse.kernels.maths.offset_sum import OffsetSum, OffsetTable
+from spotfuse.kernels.maths.offset_sum import OffsetSum, OffsetTable, Shapes
 from spotfuse.kernels.maths.special import (
-    HALF_LOG_2PI,
     STIRLING_FROM,
     stirling_errors,
     stirling_series,
@@ -61,10 +62,11 @@ class _Place(NamedTuple):
 
 
 class _Version(NamedTuple):
-    """Rare cases need more work, so the loop is compiled three times and each block picks one."""
+    """Rare cases need more work, so the loop is compiled four times and each block picks one."""
 
     ordinary: bool = False  # every pixel clears the histogram, and rough logs will do
     dim: bool = False  # a shape may be too small for Stirling's series
+    rescaled: bool = False  # the offset's terms may leave float32's range
 
 
 def present(pattern: int) -> list[int]:
@@ -94,7 +96,7 @@ class _GradientSums:
             for cell, factor in zip(cells, factors, strict=True):
                 cell.value += pull * factor
 
-    def gradient(self, image: "_Image") -> Gradient:
+    def gradient(self, image: "ImageLikelihood") -> Gradient:
         by_background = self.slope.value * image.per_gain
         by_scale = by_background * image.background  # a change of gain rescales every intensity
         by_spot = {}
@@ -108,7 +110,9 @@ class _GradientSums:
         return Gradient(by_background, (self.surplus.value - by_scale) * image.per_gain, by_spot)
 
 
-class _Image:
+class ImageLikelihood:
+    """One image's log likelihood under each pattern, and the gradient of each mixture of them."""
+
     def __init__(
         self,
         images: Buffer,
@@ -126,13 +130,20 @@ class _Image:
         self.peaks = [falloff * self.per_gain * (-LN2 / math.pi) for falloff in self.falloffs]
         self.amplitudes = [peak * spot.height for peak, spot in zip(self.peaks, spots, strict=True)]
         self.values = [Cell() for _ in range(2 ** len(spots))]
-        self.shared = Cell()  # what every pattern's value has in common
+        self.totals = [] if offset.nodes == 1 else [SumOfLogs() for _ in self.values]  # over nodes
+        self.variances = SumOfLogs()  # of 2 pi y gain^2, which every pattern has
         self.sums = [_GradientSums(mixture) for mixture in mixtures]
         self.darkest = Cell(-math.inf)  # count above the lowest offset, in an ordinary loop
-        # A total lies between 1 and the node count, so one log can serve a whole row's product.
-        self.logs_by_row = offset.nodes > 1 and side * math.log2(offset.nodes) < 120
 
-    def add_up(self) -> None:
+    def evaluate(self) -> tuple[list[Lanes], list[Gradient]]:
+        self._add_up()
+        shared = self.variances.total(self.side**2) * -0.5
+        values = [value.value + shared for value in self.values]
+        for pattern, logs in enumerate(self.totals):
+            values[pattern] += logs.total(self.side**2)
+        return values, [sums.gradient(self) for sums in self.sums]
+
+    def _add_up(self) -> None:
         smallest = sum((minimum(amplitude, 0.0) for amplitude in self.amplitudes), self.floor)
         dim = any_lane(~(smallest > STIRLING_FROM))
         if self.offset.nodes:
@@ -141,15 +152,27 @@ class _Image:
                 self._add_pixels(_Version(ordinary=True))
         darkest = self.darkest.value + 0.0 * self.values[0].value  # NaN, if a pixel is
         unfinished = any_lane(~(darkest > self.offset.span))
-        for flag, version in ((dim, _Version(dim=True)), (~dim, _Version())):
+        choices = {_Version(dim=True): dim, _Version(): ~dim}
+        if self.offset.nodes != 1:
+            wide = any_lane(~self._factors_fit(clear=False))
+            choices = {version: flag & ~wide for version, flag in choices.items()}
+            choices[_Version(dim=True, rescaled=True)] = wide
+        for version, flag in choices.items():
             with when(unfinished & flag):
-                for cell in (self.shared, *self.values, *(c for s in self.sums for c in s.cells)):
+                for cell in (*self.values, *(c for s in self.sums for c in s.cells)):
                     cell.value = 0.0
+                for logs in (self.variances, *self.totals):
+                    logs.clear()
                 self._add_pixels(version)
+
+    def _factors_fit(self, clear: bool) -> Lanes:
+        return self.offset.factors_fit(self.per_gain, Shapes(self.floor, self.amplitudes), clear)
 
     def _looks_unusual(self) -> Lanes:
         noise = (self.background * self.gain).sqrt()
         unusual = self.background - CLEARANCE * noise < 0.5 * self.offset.span
+        if self.offset.nodes > 1:
+            unusual |= ~self._factors_fit(clear=True)
         if has_special_units():
             typical = sum((amplitude * (1 / 16) for amplitude in self.amplitudes), self.floor)
             return unusual | (typical > ROUGH_LOGS_UP_TO)
@@ -158,22 +181,17 @@ class _Image:
     def _add_pixels(self, version: _Version) -> None:
         for row in loop(self.side):
             dys = [row.to("float") - spot.y for spot in self.spots]
-            products = [Cell(1.0) for _ in self.values if self.logs_by_row]
             across = Cell()
             for column in loop(self.side):
                 places = []
                 for spot, dy, falloff in zip(self.spots, dys, self.falloffs, strict=True):
                     dx = across.value - spot.x
                     square = dx * dx + dy * dy
-                    places.append(_Place(decay2(square * falloff), dx, dy, square))
-                self._add_pixel(self.pixel(row * self.side + column), places, products, version)
+                    places.append(_Place(rough_exp2(square * falloff), dx, dy, square))
+                self._add_pixel(self.pixel(row * self.side + column), places, version)
                 across.value += 1.0
-            for value, product in zip(self.values, products, strict=False):
-                value.value += log(product.value)
 
-    def _add_pixel(
-        self, raw: Lanes, places: list[_Place], products: list[Cell], version: _Version
-    ) -> None:
+    def _add_pixel(self, raw: Lanes, places: list[_Place], version: _Version) -> None:
         count, used = raw - self.offset.lowest, None
         if version.ordinary:
             self.darkest.value = minimum(count, self.darkest.value)
@@ -181,20 +199,19 @@ class _Image:
             used = count > 0.0
             count = where(used, count, self.offset.span + 1.0)
         weight = 1.0 if used is None else where(used, 1.0, 0.0)
-        shapes = [self.floor]
-        for amplitude, place in zip(self.amplitudes, places, strict=True):
-            shapes += [shape + amplitude * place.brightness for shape in shapes]
-        logarithm = rough_log if version.ordinary else log
-        base, sums = self.offset.sums(count, self.per_gain, shapes, logarithm, version.ordinary)
-        self.shared.value -= weight * (0.5 * rough_log(base * self.gain) + HALF_LOG_2PI)
-        terms = [self._term(base, *pair, version) for pair in zip(shapes, sums, strict=True)]
+        rises = [a * place.brightness for a, place in zip(self.amplitudes, places, strict=True)]
+        shapes = Shapes(self.floor, rises)
+        base, sums = self.offset.sums(
+            count, self.per_gain, shapes, version.ordinary, version.rescaled
+        )
+        pairs = zip(shapes.by_pattern(), sums, strict=True)
+        terms = [self._term(base, shape, nodes, version) for shape, nodes in pairs]
         values, slopes, surpluses = map(list, zip(*terms, strict=True))
-        for pattern, (value, (_, total, _, _)) in enumerate(zip(values, sums, strict=True)):
-            if products:
-                products[pattern].value *= total if used is None else where(used, total, 1.0)
-            elif isinstance(total, Lanes):
-                value = value + rough_log(total)
-            self.values[pattern].value += weight * value
+        for cell, value in zip(self.values, values, strict=True):
+            cell.value += weight * value
+        factors = [base * (self.gain * math.tau), *(constant(each.total) for each in sums)]
+        for logs, factor in zip((self.variances, *self.totals), factors, strict=False):
+            logs.add_log_of(factor if used is None else where(used, factor, 1.0))
         for gradient_sums in self.sums:
             gradient_sums.add(weight, slopes, surpluses, places)
 
@@ -214,19 +231,3 @@ class _Image:
             slope = slope + nodes.log_ratio * share
             surplus = surplus - nodes.gap * share * self.per_gain
         return where(shape > 0.0, value, math.nan) if version.dim else value, slope, surplus
-
-
-def image_likelihood(
-    images: Buffer,
-    side: int,
-    offset: OffsetTable,
-    background: Lanes,
-    spots: Sequence[Spot],
-    gain: Lanes,
-    mixtures: Sequence[Mixture],
-) -> tuple[list[Lanes], list[Gradient]]:
-    """The log likelihood of each pattern, and the gradient of each mixture of them."""
-    image = _Image(images, side, offset, background, spots, gain, mixtures)
-    image.add_up()
-    values = [value.value + image.shared.value for value in image.values]
-    return values, [sums.gradient(image) for sums in image.sums]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from spotfuse.kernels.lanes import Buffer, Kernel
-from spotfuse.kernels.maths.pixels import OffsetTable, Spot, image_likelihood
+from spotfuse.kernels.maths.pixels import ImageLikelihood, OffsetTable, Spot
 from spotfuse.kernels.offset import Offset
 from spotfuse.kernels.operators import arguments
 from spotfuse.kernels.operators.backward import pull_back, save_jacobian, sum_to
@@ -27,7 +27,7 @@ def log_prob_kernel(
     nodes: int,
 ) -> None:
     loaded = [parameters.load(column) for column in range(2 + 4 * spots)]
-    values, gradients = image_likelihood(
+    values, gradients = ImageLikelihood(
         images,
         side,
         OffsetTable(table, nodes),
@@ -35,7 +35,7 @@ def log_prob_kernel(
         [Spot(*loaded[2 + k :: spots]) for k in range(spots)],
         loaded[1],
         [{pattern: 1.0} for pattern in range(2**spots) if jacobian],
-    )
+    ).evaluate()
     for pattern, value in enumerate(values):
         log_prob.store(pattern, value)
         if jacobian:

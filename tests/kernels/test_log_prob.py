@@ -62,6 +62,38 @@ def test_matches_the_reference_from_dim_to_bright(device, settings, offset):
     assert_results_match(scene.score(device), scene.reference())
 
 
+@pytest.mark.parametrize("summed", ["exact", "rule"])
+@pytest.mark.parametrize("background", [1.0, 30.0, 300.0])
+def test_offset_terms_inside_and_past_float32s_range(device, summed, background):
+    """The offset's span, in gains, runs from 20 to 500. Spots that are absent or not there push
+    its terms to both ends of that range."""
+    for gain in np.geomspace(0.08, 2.0, 12):
+        settings = {"background": background, "height": 20_000.0, "gain": gain}
+        scene = make_scene(4, offset=OFFSETS[summed], **settings)
+        assert_results_match(scene.score(device), scene.reference())
+
+
+@pytest.mark.parametrize("nodes", [4, 61])
+def test_an_offset_whose_lowest_bins_weigh_almost_nothing(device, nodes):
+    offset = Offset(np.arange(60, 121), stats.norm.pdf(np.arange(60, 121), 90, 1.5))
+    scene = make_scene(4, offset=offset.with_nodes(nodes), background=40.0)
+    pixels = scene.images.float()
+    pixels[0, 0] = torch.arange(61, 89, 2)
+    scene = replace(scene, images=pixels.to(torch.uint16))
+    assert offset.weights[0] < 1e-80
+    assert_results_match(scene.score(device), scene.reference())
+
+
+@each_offset
+def test_negative_heights_dent_the_background(device, offset):
+    scene = make_scene(4, offset=offset, background=3000.0, gain=1.0)
+    scene.parameters["height"] = -3 * scene.parameters["height"] / 2
+    pixels = scene.images.float()
+    pixels[:, 4:10, 4:10] = 140.0  # so far below the shape that a spot's own factor would overflow
+    scene = replace(scene, images=pixels.to(torch.uint16))
+    assert_results_match(scene.score(device), scene.reference())
+
+
 @pytest.mark.parametrize(
     ("side", "spots", "offset"),
     [(5, 4, "exact"), (5, 1, "constant"), (31, 3, "rule"), (50, 4, "rule")],
