@@ -3,44 +3,75 @@
 python -m bench.compiled
 """
 
+import math
+import os
 import re
 import subprocess
 import tempfile
 import time
 from collections import Counter
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
 
 from spotfuse.kernels.lanes import triton_backend
+from spotfuse.kernels.operators.backward import _pull_back_kernel
 from spotfuse.kernels.operators.elbo import elbo_kernel
+from spotfuse.kernels.operators.follow_proximity import follow_kernel
+from spotfuse.kernels.operators.gamma import gamma_kernel
 from spotfuse.kernels.operators.log_prob import log_prob_kernel
+from spotfuse.kernels.operators.natural_step import natural_step_kernel
+from spotfuse.kernels.operators.theta import theta_kernel
 
-F32 = torch.float32
-TYPES = {F32: "*fp32", torch.uint16: "*u16", torch.bool: "*i1", float: "fp32"}
-TYPES |= {torch.int32: "*i32", torch.int64: "*i64"}
-ELBO_ARGUMENTS = (torch.uint16, F32, F32, F32, torch.bool, torch.int32, torch.int64, F32)
-KERNELS = {
-    "image_log_prob": (log_prob_kernel, (torch.uint16, F32, F32, F32, F32), {}),
-    "image_elbo": (
-        elbo_kernel,
-        (*ELBO_ARGUMENTS, float, float, float, F32, F32),
-        {"parent_count": 6},
-    ),
-}
+F32, U16, I32, I64 = torch.float32, torch.uint16, torch.int32, torch.int64
+ELBO_ARGUMENTS = (U16, F32, F32, F32, torch.bool, I32, I64, F32, float, float, float, F32)
+# Each thread takes one image. The shapes: images a program, warps, and a cap on registers.
+LAUNCH_SHAPES = [(32, 1, None), (32, 1, 168), (32, 1, 128), (64, 2, 168), (128, 4, 168)]
+REGISTERS_PER_SCHEDULER, SCHEDULERS = 16384, 4  # of one multiprocessor, from sm_80 to sm_90
+
+
+def kernels(side=14, spots=2, nodes=4):
+    """Every kernel by name, with the argument types and settings that a fit gives it."""
+    guide = {"side": side, "spots": spots}
+    image = guide | {"nodes": nodes}
+    elbo = image | {"parent_count": 6}
+    return {
+        "image_log_prob": (log_prob_kernel, (U16, F32, F32, F32, F32), image),
+        "image_elbo": (elbo_kernel, (*ELBO_ARGUMENTS, F32), elbo),
+        "image_elbo without gradients": (elbo_kernel, (*ELBO_ARGUMENTS, None), elbo),
+        "pull_back": (_pull_back_kernel, (F32,) * 3, {"outputs": 1, "inputs": 8 + 8 * spots}),
+        "theta_probs": (theta_kernel, (F32, F32, I32, I32, I64, float, float, F32), guide),
+        "keyed_gamma": (gamma_kernel, (F32, I32, I64, float, F32), {}),
+        "natural_step": (natural_step_kernel, (F32,) * 3, guide),
+        "follow_proximity": (follow_kernel, (F32,) * 3, {"spots": spots}),
+    }
+
+
+@contextmanager
+def launching(lanes, warps, cap):
+    """Compile and run with this launch shape. Gives its description."""
+    with patch.dict(triton_backend.LAUNCH, LANES=lanes, num_warps=warps, maxnreg=cap):
+        yield f"{lanes} images on {warps} warp{'s' * (warps > 1)}, {cap or 'any'} registers"
 
 
 @dataclass
 class MachineCode:
     registers: int
     spilled_bytes: int
-    seconds: float
     per_pixel: Counter  # instructions by opcode, for ordinary images that need no table row
     once: Counter  # outside the pixel loops
+
+    @property
+    def resident_warps(self):
+        """On one multiprocessor. A thread's registers come in eights."""
+        return REGISTERS_PER_SCHEDULER // (32 * 8 * math.ceil(self.registers / 8)) * SCHEDULERS
 
     def per_image(self, side):
         return self.once + Counter({op: n * side**2 for op, n in self.per_pixel.items()})
@@ -70,18 +101,28 @@ def _opcodes(texts):
     return Counter(re.sub(r"^@!?U?P\d+ +", "", text).split()[0].split(".")[0] for text in texts)
 
 
-def compile_kernel(name, capability=90, side=14, spots=2, nodes=3):
-    kernel, signature, settings = KERNELS[name]
-    recording = kernel.record("triton", signature, side=side, spots=spots, nodes=nodes, **settings)
+def compile_recording(kernel, recording, signature, capability=90):
     function = triton_backend.load_kernel(kernel, recording, signature)
-    types = dict(
-        zip(function.arg_names, ["i64", *map(TYPES.get, signature), "constexpr"], strict=True)
-    )
+    types = [
+        "fp32" if dtype is float else mangle_type(torch.empty(0, dtype=dtype))
+        for dtype in signature
+        if dtype is not None
+    ]
+    named = dict(zip(function.arg_names, ["i64", *types, "constexpr"], strict=True))
     options = dict(triton_backend.LAUNCH)
-    source = ASTSource(function, types, {"LANES": options.pop("LANES")})
-    started = time.perf_counter()
-    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
-    seconds = time.perf_counter() - started
+    source = ASTSource(function, named, {"LANES": options.pop("LANES")})
+    return triton.compile(source, GPUTarget("cuda", capability, 32), options)
+
+
+def compile_kernel(name, capability=90, **sizes):
+    kernel, signature, settings = kernels(**sizes)[name]
+    recording = kernel.record("triton", signature, **settings)
+    return compile_recording(kernel, recording, signature, capability)
+
+
+def machine_code(name, capability=90, **sizes):
+    """Of a kernel that reads pixels."""
+    compiled = compile_kernel(name, capability, **sizes)
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
         cubin.write_bytes(compiled.asm["cubin"])
@@ -95,20 +136,39 @@ def compile_kernel(name, capability=90, side=14, spots=2, nodes=3):
     return MachineCode(
         int(re.search(r"REG:(\d+)", usage)[1]),
         int(re.search(r"STACK:(\d+)", usage)[1]),
-        seconds,
         *map(_opcodes, _split_at_loops(instructions)),
     )
 
 
+def seconds_to_compile_a_fit(**sizes):
+    with tempfile.TemporaryDirectory() as empty, patch.dict(os.environ, TRITON_CACHE_DIR=empty):
+        started = time.perf_counter()
+        for name in kernels().keys() - {"image_log_prob"}:
+            compile_kernel(name, **sizes)
+        return time.perf_counter() - started
+
+
 def main():
-    print("| kernel | nodes | registers | spilled bytes | instructions per pixel | special |")
-    print("|---|---|---|---|---|---|")
-    for name in KERNELS:
+    def row(*cells):
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+    def figures(code):
+        counts = code.per_pixel.total(), code.per_pixel["MUFU"], code.once.total()
+        return *counts, code.registers, code.spilled_bytes, code.resident_warps
+
+    columns = "a pixel", "special", "once", "registers", "spilled bytes", "resident warps"
+    row("", *columns)
+    row("---", *["--:"] * len(columns))
+    for name in ("image_log_prob", "image_elbo"):
         for nodes in (1, 3, 4, 6):
-            code = compile_kernel(name, nodes=nodes)
-            counts = code.per_pixel.total(), code.per_pixel["MUFU"]
-            row = name, nodes, code.registers, code.spilled_bytes, *counts
-            print("|", " | ".join(map(str, row)), "|")
+            row(f"`{name}`, {nodes} nodes", *figures(machine_code(name, nodes=nodes)))
+    for shape in LAUNCH_SHAPES[1:]:
+        with launching(*shape) as description:
+            row(f"`image_elbo`, 4 nodes, {description}", *figures(machine_code("image_elbo")))
+    print()
+    for side, spots in ((14, 2), (50, 4)):
+        seconds = seconds_to_compile_a_fit(side=side, spots=spots)
+        print(f"A fit's kernels compile in {seconds:.1f} s at K = {spots}, P = {side}.")
 
 
 if __name__ == "__main__":

@@ -7,54 +7,74 @@ Prints a table, and writes it to gpu.json. `bench.compare --cuda` sets the figur
 
 import argparse
 import json
+import math
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
 import spotfuse
 from bench import workloads
-from bench.compiled import compile_kernel
+from bench.compiled import LAUNCH_SHAPES, launching, machine_code
 from bench.workloads import count, seconds, set_a
 from spotfuse.kernels import image_elbo
-from spotfuse.kernels.lanes import triton_backend
 
-# Each thread takes one image. The shapes: images a program, warps, and a cap on registers.
-SHAPES = [(32, 1, None), (32, 1, 168), (32, 1, 128), (64, 2, 168), (128, 4, 168), (64, 1, None)]
+MINUTES = 8  # for all the parts together
 INSTRUCTIONS_PER_CLOCK, SPECIAL_PER_CLOCK = 128, 16  # of one multiprocessor, over all threads
+# Without the caching allocator every tensor has bounds of its own. Graphs need the cache.
 SANITIZED = """
-import spotfuse, bench.workloads as w
+import spotfuse, spotfuse.inference.replay, bench.workloads as w
+spotfuse.inference.replay.Replayed.__call__ = lambda self: self.function()
 spotfuse.fit(w.set_a(aois=3, controls=2, frames=37), "cuda", passes=24)
 data = w.set_a(aois=1, controls=1, frames=19)
 w.likelihood(data, "cuda", data.offset)(), w.likelihood(data, "cuda", data.offset.with_nodes(6))()
 """
+FIRST_FIT = """
+import time, spotfuse, bench.workloads as w
+data, started = w.set_a(aois=50, controls=50), time.perf_counter()
+spotfuse.fit(data, "cuda")
+print(time.perf_counter() - started)
+"""
+
+
+def _run(command, **environment):
+    """Whether it passed, and its last line. A failure's whole output goes to stderr."""
+    done = subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, text=True)
+    if done.returncode:
+        print(done.stdout, file=sys.stderr)
+    return done.returncode == 0, done.stdout.strip().rpartition("\n")[2].strip("= ")
 
 
 def tests():
+    """Nothing is timed, so the sanitizer runs beside them."""
     workers = str(min(8, os.cpu_count() or 1))
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", workers, "--tb=short"]
-    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-    if done.returncode:
-        print(done.stdout)
-    yield "GPU tests", done.stdout.strip().splitlines()[-1], "pass", done.returncode == 0
+    pytest = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", workers, "--tb=short"]
+    sanitizer = ["compute-sanitizer", "--kernel-name", "kns=_kernel", "--error-exitcode", "1"]
+    with ThreadPoolExecutor() as pool:
+        runs = {("GPU tests", "pass"): pool.submit(_run, pytest)}
+        if shutil.which(sanitizer[0]):
+            runs["compute-sanitizer memcheck", "clean"] = pool.submit(
+                _run,
+                [*sanitizer, sys.executable, "-c", SANITIZED],
+                PYTORCH_NO_CUDA_MEMORY_CACHING="1",
+            )
+        for (what, target), run in runs.items():
+            passed, last_line = run.result()
+            yield what, last_line, target, passed and (target != "pass" or "passed" in last_line)
 
 
-def sanitizer():
-    if shutil.which("compute-sanitizer"):
-        command = ["compute-sanitizer", "--kernel-name", "kns=_kernel", "--error-exitcode", "1"]
-        # Without the caching allocator every tensor has bounds of its own. Graphs need the cache.
-        plain = (
-            "import spotfuse.inference.replay as r; r.Replayed.__call__ = lambda s: s.function()"
-        )
-        environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-        command += [sys.executable, "-c", plain + SANITIZED]
-        done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
-        last = done.stdout.strip().splitlines()[-1].strip("= ")
-        yield "compute-sanitizer memcheck", last, "clean", done.returncode == 0
+def first_fit():
+    with tempfile.TemporaryDirectory() as empty:
+        passed, last_line = _run([sys.executable, "-c", FIRST_FIT], TRITON_CACHE_DIR=empty)
+    elapsed = float(last_line) if passed else math.nan
+    yield "A first `fit`, with nothing compiled", f"{elapsed:.0f} s", "30 s", elapsed <= 30
 
 
 def _elbo_kernel(data):
@@ -73,11 +93,8 @@ def steps():
     yield "SVI step, 5,000 images", f"{small * 1e3:.2f} ms", "1 ms", small <= 1e-3
 
     inputs, kernel = _elbo_kernel(data)
-    rate, code = (
-        count(data) / seconds(kernel, "cuda"),
-        compile_kernel("image_elbo", nodes=inputs.offset.nodes),
-    )
-    card = torch.cuda.get_device_properties(0)
+    rate, card = count(data) / seconds(kernel, "cuda"), torch.cuda.get_device_properties(0)
+    code = machine_code("image_elbo", 10 * card.major + card.minor, nodes=inputs.offset.nodes)
     clocks = card.multi_processor_count * card.clock_rate * 1e3
     work = code.per_image(inputs.side)
     limit = clocks / max(work.total() / INSTRUCTIONS_PER_CLOCK, work["MUFU"] / SPECIAL_PER_CLOCK)
@@ -115,27 +132,34 @@ def large():
 
 
 def sweep():
-    data, usual = set_a(device="cuda"), dict(triton_backend.LAUNCH)
+    """A shape counts only if it gives the usual one's values."""
+    data = set_a(device="cuda")
     _, kernel = _elbo_kernel(data)
-    # Compiling takes most of the time, so the shapes compile side by side, into Triton's cache.
-    launches = [
-        usual | {"LANES": n, "num_warps": warps, "maxnreg": cap} for n, warps, cap in SHAPES
-    ]
-    script = "import bench.gpu as g; g.triton_backend.LAUNCH.update({}); "
-    script += "g._elbo_kernel(g.set_a(frames=40))[1]()"
-    for compiling in [
-        subprocess.Popen([sys.executable, "-c", script.format(each)]) for each in launches
-    ]:
-        compiling.wait()
-    for launch, (lanes, warps, cap) in zip(launches, SHAPES, strict=True):
-        triton_backend.LAUNCH.update(launch)
-        rate = count(data) / seconds(kernel, "cuda", 0.3)
-        shape = f"`image_elbo`, {lanes} images on {warps} warps, {cap or 'any'} registers"
-        yield shape, f"{rate / 1e6:.0f} M images/s", "", True
-    triton_backend.LAUNCH.update(usual)
+    usual = kernel().detach()
+    for shape in LAUNCH_SHAPES:
+        with launching(*shape) as description:
+            same = torch.allclose(kernel(), usual, rtol=2e-5, atol=0.02)
+            rate = count(data) / seconds(kernel, "cuda", 0.3)
+        yield f"`image_elbo`, {description}", f"{rate / 1e6:.0f} M images/s", "same values", same
 
 
-PARTS = {part.__name__: part for part in (tests, sanitizer, steps, fits, sweep, large)}
+# The quick timings come first, so that a run that is cut short still has them.
+PARTS = {part.__name__: part for part in (first_fit, steps, sweep, fits, tests, large)}
+
+
+def run_parts(names):
+    """One part's failure is a missed row, and costs the others nothing."""
+    started = time.perf_counter()
+    for name in names:
+        try:
+            yield from PARTS[name]()
+        except Exception as error:
+            traceback.print_exc()
+            yield name, type(error).__name__, "", False
+        torch.cuda.empty_cache()
+    if set(names) == set(PARTS):
+        minutes = (time.perf_counter() - started) / 60
+        yield "All of the above", f"{minutes:.1f} min", f"{MINUTES} min", minutes < MINUTES
 
 
 def main():
@@ -150,13 +174,10 @@ def main():
     options.out.mkdir(parents=True, exist_ok=True)
     results = {"card": torch.cuda.get_device_name(), "torch": torch.__version__, "rows": []}
     print(f"{results['card']}, torch {results['torch']}\n\n| | measured | target |\n|---|---|---|")
-    for part in options.only:
-        for what, measured, target, met in PARTS[part]():
-            print(f"| {what} | {measured}{'' if met else ' (missed)'} | {target} |", flush=True)
-            results["rows"].append(
-                {"what": what, "measured": measured, "target": target, "met": met}
-            )
-            (options.out / "gpu.json").write_text(json.dumps(results, indent=1))
+    for what, measured, target, met in run_parts(options.only):
+        print(f"| {what} | {measured}{'' if met else ' (missed)'} | {target} |", flush=True)
+        results["rows"].append({"what": what, "measured": measured, "target": target, "met": met})
+        (options.out / "gpu.json").write_text(json.dumps(results, indent=1))
     sys.exit(not all(row["met"] for row in results["rows"]))
 
 

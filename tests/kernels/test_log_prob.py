@@ -158,6 +158,14 @@ def test_every_pixel_type_gives_the_same_result(device, dtype):
     assert_results_match(converted.score(device), scene.reference())
 
 
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int32, torch.int64])
+def test_signed_pixels_keep_their_sign(device, dtype):
+    scene = make_scene(side=5, spots=1)
+    shifted = replace(scene, images=(scene.images.int() - 300).to(dtype), offset=Offset(-210))
+    assert shifted.images.min() < 0 < shifted.images.max()
+    assert_results_match(shifted.score(device), scene.reference())
+
+
 def test_fractional_negative_and_nan_pixels(device):
     scene = make_scene(side=5, spots=1)
     pixels = scene.images.float() + 0.4

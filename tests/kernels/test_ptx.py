@@ -1,0 +1,49 @@
+"""The kernels' own tests, on the code that a GPU would get. See `ptx_machine`."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+HERE = Path(__file__).parent
+QUICK = {
+    "test_log_prob.py": "(dim_to_bright or float32s_range or no_pixel_above or dent) and not exact"
+    " or every_pixel_type or signed_pixels or (among_the_offsets_bins and gapped)",
+    "test_elbo.py": "(every_gradient and nodes) or large_seeds or masked_image or theta_probs",
+    "test_steps.py": "formula",
+}
+OVERRUN = """
+import tests.ptx_machine, torch
+from spotfuse.kernels.lanes import Kernel
+
+@Kernel
+def copy(source, target):
+    target.store(0, source.load())
+
+copy("numba", 5, torch.ones(5), target := torch.zeros(5))
+print(target.tolist())
+copy("numba", 5, torch.ones(4), target)
+"""
+
+
+def run(*arguments):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=HERE.parents[1], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("file", QUICK)
+def test_the_tolerances_hold_in_ptx(file):
+    chosen = "-m", "not gpu", "-k", QUICK[file], HERE / file
+    done = run("-m", "pytest", "-qrs", "-p", "tests.ptx_machine", *chosen)
+    assert done.returncode == 0, done.stdout + done.stderr
+    if "skipped" in done.stdout:
+        pytest.skip(done.stdout)
+
+
+def test_a_read_past_a_tensor_is_caught():
+    done = run("-c", OVERRUN)
+    assert done.stdout == "[1.0, 1.0, 1.0, 1.0, 1.0]\n", done.stderr
+    assert "outside every argument" in done.stderr
