@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from spotfuse.kernels.blocks import block_pixels
 from spotfuse.kernels.offset import NODE_LADDER, Offset
 from spotfuse.kernels.reference.likelihood import pixel_log_prob, spot_images
 
-PIXELS_PER_BLOCK = {"cpu": 1 << 19, "cuda": 1 << 26}
 PIXELS_PER_CRITERION = 1600  # eight images of 14 x 14
 # A pattern that a spot's absence or presence makes absurd needs only relative accuracy.
 RELATIVE_ALLOWANCE = 1e-5
@@ -23,7 +23,7 @@ def demanding_images(images: Tensor, usable: Tensor | None = None) -> Tensor:
     """
     side = images.shape[-1]
     flat = images.reshape(-1, side * side)
-    rows = max(1, PIXELS_PER_BLOCK.get(images.device.type, 1 << 22) // side**2)
+    rows = max(1, block_pixels(images.device) // side**2)
     scores = torch.empty(4, len(flat), dtype=torch.float32, device=images.device)
     for block, score in zip(flat.split(rows), scores.split(rows, 1), strict=True):
         pixels = block.float().nan_to_num_()

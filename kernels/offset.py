@@ -1,6 +1,5 @@
 """The camera offset's histogram, and the tables in which the kernels read it."""
 
-import copy
 import math
 from typing import Any
 
@@ -44,6 +43,7 @@ class Offset:
     compressed: bool
     rules_per_count: float
     _tables: dict[str, Tensor]
+    _tables_by_nodes: dict[int, dict[str, Tensor]]  # shared with every `with_nodes` of it
 
     def __init__(self, values: Any, weights: Any = None) -> None:
         values = _vector(values)
@@ -72,6 +72,7 @@ class Offset:
             lowest=float(values[0]),
             span=span,
             rules_per_count=1.0 if whole_counts else FRACTIONAL_RULES / span,
+            _tables_by_nodes={},
         )
         self._use_nodes(len(values), 0.0)
 
@@ -81,9 +82,14 @@ class Offset:
     def __delattr__(self, name: str) -> None:
         raise AttributeError("an Offset is immutable")
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the tables, which belong to one device and one version of the kernels."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)  # a copied or unpickled array is writeable again
-        self.values.flags.writeable = self.weights.flags.writeable = False
+        vars(self).update(state, _tables_by_nodes={})
+        self.values.flags.writeable = self.weights.flags.writeable = False  # a copy is writeable
+        self._use_nodes(self.nodes, self.error)
 
     def __repr__(self) -> str:
         summed = f"{self.nodes} nodes, error {self.error:.1g}" if self.compressed else "exact"
@@ -105,7 +111,8 @@ class Offset:
         """The Gauss rule of so many nodes, unchecked. As many as there are bins is exact."""
         if nodes < min(2, len(self.values)):
             raise ValueError(f"a rule for {len(self.values)} bins needs 2 nodes or more: {nodes}")
-        changed = copy.copy(self)
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self))
         changed._use_nodes(min(nodes, len(self.values)), error)
         return changed
 
@@ -134,9 +141,16 @@ class Offset:
         return self._tables[key]
 
     def _use_nodes(self, nodes: int, error: float) -> None:
-        above, compressed = self.values - self.lowest, nodes < len(self.values)
+        if nodes not in self._tables_by_nodes:
+            self._tables_by_nodes[nodes] = self._build_tables(nodes)
+        compressed, tables = nodes < len(self.values), self._tables_by_nodes[nodes]
+        error = error if compressed else 0.0
+        vars(self).update(nodes=nodes, error=error, compressed=compressed, _tables=tables)
+
+    def _build_tables(self, nodes: int) -> dict[str, Tensor]:
+        above = self.values - self.lowest
         places, weights = above[None], self.weights[None]
-        if compressed:
+        if nodes < len(self.values):
             places, weights = prefix_rules(above, self.weights, nodes)
             edges = np.arange(math.ceil(self.span * self.rules_per_count) + 1)
             last_bins = np.searchsorted(above, edges / self.rules_per_count, side="right") - 1
@@ -148,6 +162,4 @@ class Offset:
         padding = [0.0, NO_WEIGHT] * BINS_PER_TILE
         table = np.concatenate([header, rules.ravel(), padding]).astype(np.float32)
         with torch.inference_mode(False):
-            tables = {"rules cpu": torch.from_numpy(rules), "table cpu": torch.from_numpy(table)}
-        error = error if compressed else 0.0
-        vars(self).update(nodes=nodes, error=error, compressed=compressed, _tables=tables)
+            return {"rules cpu": torch.from_numpy(rules), "table cpu": torch.from_numpy(table)}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from spotfuse.kernels import ImageGuide, sum_to
+from spotfuse.kernels.blocks import block_pixels
 from spotfuse.kernels.guide import empty_guide
 from spotfuse.model import spot_search
 from spotfuse.model.inputs import Inputs
@@ -18,8 +19,7 @@ PROXIMITY = 0.4
 
 
 def block_images(inputs: Inputs) -> int:
-    """Images to work on at once: what stays in a CPU's cache, or keeps a GPU busy."""
-    return max(1, (1 << 19 if inputs.xy.is_cpu else 1 << 26) // inputs.side**2)
+    return max(1, block_pixels(inputs.xy.device) // inputs.side**2)
 
 
 def noise_levels(inputs: Inputs) -> Tensor:

@@ -10,13 +10,9 @@ import torch
 from torch import Tensor
 
 from spotfuse.errors import InputError
+from spotfuse.kernels.blocks import block_pixels
 
 PIXEL_TYPES = (torch.uint8, torch.uint16, torch.int16, torch.int32, torch.float32)
-
-
-def block_pixels(device: torch.device) -> int:
-    """Pixels to work on at once: what stays in a CPU's cache, or keeps a GPU busy."""
-    return 1 << 19 if device.type == "cpu" else 1 << 26
 
 
 def spans(count: int, step: int) -> Iterator[slice]:

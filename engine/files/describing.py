@@ -13,6 +13,7 @@ from spotfuse.data import check_offset, fingerprint, screen
 from spotfuse.data.arrays import spans
 from spotfuse.errors import InputError
 from spotfuse.files.atomic import PathLike
+from spotfuse.files.fit_file import GLOBALS
 from spotfuse.files.loading import DATA_NAMES, image_shape, is_netcdf, load
 from spotfuse.files.netcdf import netcdf_kind, open_netcdf, reading
 from spotfuse.files.torch_archive import read_archive
@@ -87,7 +88,7 @@ def _fit(path: Path) -> _Rows:
         attrs = fit.attrs
         rows = [("", f"spotfuse fit, from version {attrs.get('version', 'unknown')}")]
         rows += _layout(*(fit[n].values for n in ("on_target", "mask", "aoi", "frame", "channel")))
-        for name in ("gain", "proximity", "pi", "lamda"):
+        for name in GLOBALS:
             if name in fit:
                 ends = (fit[name + end].values for end in ("", "_lower", "_upper"))
                 rows.append((name, _estimate(*ends)))
@@ -110,7 +111,7 @@ def _tapqir_results(params: dict[str, Any]) -> _Rows:
     yield "", "Tapqir results"
     yield "AOIs", f"{params['z_probs'].shape[0]:,}"
     yield "frames", f"{params['z_probs'].shape[1]:,}"
-    for name in ("gain", "proximity", "pi", "lamda"):
+    for name in GLOBALS:
         if name in params:
             ends = [np.asarray(params[name][key]) for key in ("Mean", "LL", "UL")]
             bound = name == "pi" and ends[0].shape[-1:] == (2,)

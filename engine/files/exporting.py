@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 MAX_MATLAB_BYTES = 2**31  # of one variable in a version 5 MAT file
 _NEEDED = ("p_specific", "p_theta", "p_present", "call", "snr", "chi2", "on_target", "mask")
+_ROWS_AT_ONCE = 1 << 19
 _ESTIMATES = ("gain", "proximity", "lamda", "pi", "background", "height", "width", "x", "y")
 
 
@@ -147,6 +148,6 @@ def _tidy(posterior: "xarray.Dataset") -> "Iterator[pandas.DataFrame]":
     columns = [name for name in wanted if name in posterior.variables]
     table = posterior.reset_coords()[columns]
     aois, *rest = posterior["p_specific"].shape
-    for rows in spans(aois, (1 << 19) // int(np.prod(rest))):
+    for rows in spans(aois, _ROWS_AT_ONCE // int(np.prod(rest))):
         part = table.isel(aoi=rows).to_dataframe(["aoi", "frame", "channel"]).reset_index()
         yield part.astype({"on_target": "int8", "call": "Int8", "channel": "category"})

@@ -7,11 +7,11 @@ from numbers import Real
 import torch
 
 from spotfuse.data import Dataset
-from spotfuse.data.arrays import block_pixels
 from spotfuse.errors import InputError
 from spotfuse.inference.chunks import Plan
 from spotfuse.inference.evaluation import IMAGES_PER_ROUND
 from spotfuse.inference.settings import Settings
+from spotfuse.kernels.blocks import block_pixels
 from spotfuse.kernels.guide import BACKGROUND_COLUMNS, SPOT_COLUMNS
 
 # A chunk's working memory. On a CPU it stays below the size at which malloc returns pages.

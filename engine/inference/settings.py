@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from spotfuse.errors import InputError
+from spotfuse.files.fit_file import GLOBALS
 from spotfuse.kernels import choose_backend
 from spotfuse.kernels.operators.arguments import MOST_SPOTS
 from spotfuse.model import Priors
@@ -17,7 +18,6 @@ from spotfuse.results import Fit
 Program = tuple[Callable[..., Any], Callable[..., Any]]  # a model and its guide
 MOST_PASSES = 10_000_000
 MAX_PASSES = 2000
-INHERITED = ("gain", "proximity", "pi", "lamda")
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Settings:
         """From a caller's options, and the priors that came with the data."""
         if not isinstance(start, Fit | None):
             raise InputError(f"start must be a Fit, such as spotfuse.load_fit gives: {start!r}")
-        means = {n: start.posterior[n].values.tolist() for n in INHERITED} if start else None
+        means = {n: start.posterior[n].values.tolist() for n in GLOBALS} if start else None
         return cls(choose_priors(priors, stored_priors), means, **others)
 
     def __post_init__(self) -> None:

@@ -44,6 +44,20 @@ def test_a_bad_histogram_is_refused(values, weights, message):
         Offset(values, weights)
 
 
+def test_a_pickle_that_holds_another_versions_tables_is_not_misread():
+    scene = make_scene(2, offset=real_offset().with_nodes(4))
+    stale = vars(scene.offset) | {"_tables": {"table cpu": scene.offset.table(CPU)[1:]}}
+    unpickled = object.__new__(Offset)
+    unpickled.__setstate__(stale)
+    assert replace(scene, offset=unpickled).score()[0].equal(scene.score()[0])
+    assert b"torch" not in pickle.dumps(unpickled)
+
+
+def test_a_rule_is_built_once_however_it_is_reached():
+    offset = real_offset()
+    assert offset.with_nodes(3).with_nodes(4, 0.1).table(CPU) is offset.with_nodes(4).table(CPU)
+
+
 @pytest.mark.parametrize(
     "duplicate", [lambda same: same, copy.deepcopy, lambda o: pickle.loads(pickle.dumps(o))]
 )

@@ -14,6 +14,7 @@ from spotfuse.cli.jobs.naming import TABLE, folder_names
 from spotfuse.errors import InputError
 from spotfuse.files import write_csv
 from spotfuse.files.atomic import refuse_existing, remove_partial
+from spotfuse.files.fit_file import GLOBALS
 from spotfuse.files.locking import locked
 from spotfuse.results import Fit
 from spotfuse.results.summary import format_number
@@ -85,7 +86,7 @@ def _conclude(job: Job, rows: list[dict[str, Any]], out: Path) -> None:
     figures = [name for name in table if name not in FIRST_COLUMNS + LAST_COLUMNS]
     table = table.reindex(columns=FIRST_COLUMNS + figures + LAST_COLUMNS)
     table = table.astype({"images": "Int64", "passes": "Int64"})
-    means = [n for n in figures if n.partition("[")[0] in wording.GLOBALS and f"{n}_lower" in table]
+    means = [n for n in figures if n.partition("[")[0] in GLOBALS and f"{n}_lower" in table]
     shown = table[FIRST_COLUMNS[:3]].fillna("")
     shown = shown.join(table[FIRST_COLUMNS[3:] + means].astype(float).map(format_number))
     job.say(f"\n{shown.to_string(index=False)}\n")

@@ -5,10 +5,10 @@ import json
 import pandas as pd
 
 from spotfuse.data import Dataset
+from spotfuse.files.fit_file import GLOBALS
 from spotfuse.results import Fit
 from spotfuse.results.summary import format_number
 
-GLOBALS = ("gain", "proximity", "pi", "lamda")
 _LEFT_OUT = {
     "below_offset": "pixel{} at or below the lowest offset",
     "stuck": "stuck pixel{}",
