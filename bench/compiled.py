@@ -33,7 +33,8 @@ from spotfuse.kernels.operators.theta import theta_kernel
 F32, U16, I32, I64 = torch.float32, torch.uint16, torch.int32, torch.int64
 ELBO_ARGUMENTS = (U16, F32, F32, F32, torch.bool, I32, I64, F32, float, float, float, F32)
 # Each thread takes one image. The shapes: images a program, warps, and a cap on registers.
-LAUNCH_SHAPES = [(32, 1, None), (32, 1, 168), (32, 1, 128), (64, 2, 168), (128, 4, 168)]
+# The first is `image_elbo`'s own.
+LAUNCH_SHAPES = [(32, 1, 168), (32, 1, 255), (32, 1, 128), (64, 2, 168), (128, 4, 168)]
 REGISTERS_PER_SCHEDULER, SCHEDULERS = 16384, 4  # of one multiprocessor, from sm_80 to sm_90
 
 
@@ -58,7 +59,7 @@ def kernels(side=14, spots=2, nodes=4):
 def launching(lanes, warps, cap):
     """Compile and run with this launch shape. Gives its description."""
     with patch.dict(triton_backend.LAUNCH, LANES=lanes, num_warps=warps, maxnreg=cap):
-        yield f"{lanes} images on {warps} warp{'s' * (warps > 1)}, {cap or 'any'} registers"
+        yield f"{lanes} images on {warps} warp{'s' * (warps > 1)}, at most {cap} registers"
 
 
 @dataclass
@@ -109,7 +110,7 @@ def compile_recording(kernel, recording, signature, capability=90):
         if dtype is not None
     ]
     named = dict(zip(function.arg_names, ["i64", *types, "constexpr"], strict=True))
-    options = dict(triton_backend.LAUNCH)
+    options = triton_backend.launch_options(recording)
     source = ASTSource(function, named, {"LANES": options.pop("LANES")})
     return triton.compile(source, GPUTarget("cuda", capability, 32), options)
 
@@ -161,7 +162,10 @@ def main():
     row("---", *["--:"] * len(columns))
     for name in ("image_log_prob", "image_elbo"):
         for nodes in (1, 3, 4, 6):
-            row(f"`{name}`, {nodes} nodes", *figures(machine_code(name, nodes=nodes)))
+            row(
+                f"`{name}`, {nodes} node{'s' * (nodes > 1)}",
+                *figures(machine_code(name, nodes=nodes)),
+            )
     for shape in LAUNCH_SHAPES[1:]:
         with launching(*shape) as description:
             row(f"`image_elbo`, 4 nodes, {description}", *figures(machine_code("image_elbo")))

@@ -26,6 +26,7 @@ class Step(NamedTuple):
 class Recording:
     has_special_units: bool  # GPUs compute exp2 and log2 in hardware
     steps: list[Step] = field(default_factory=list)
+    most_registers: int | None = None  # of a GPU thread; None leaves it to the assembler
     _in_reach: list[dict[Step, int]] = field(default_factory=lambda: [{}])  # by open block
 
     def add(self, step: Step) -> int:
@@ -56,6 +57,10 @@ ACTIVE: ContextVar[Recording] = ContextVar("recording")
 
 def has_special_units() -> bool:
     return ACTIVE.get().has_special_units
+
+
+def limit_registers(count: int) -> None:
+    ACTIVE.get().most_registers = count
 
 
 def record(op: str, kind: Kind, *inputs: "Lanes", detail: Any = None) -> "Lanes":

@@ -15,7 +15,7 @@ from spotfuse.kernels.lanes.launch import Argument, Kernel, Signature
 from spotfuse.kernels.lanes.recording import Recording, Step
 
 # One warp for each program, so that a branch needs a vote within the warp and no barrier.
-LAUNCH: dict[str, Any] = {"LANES": 32, "num_warps": 1, "maxnreg": None, "enable_fp_fusion": True}
+LAUNCH: dict[str, Any] = {"LANES": 32, "num_warps": 1, "enable_fp_fusion": True}
 DTYPES = {"float": "tl.float32", "word": "tl.uint32", "bool": "tl.int1"}
 REGISTERS = {"f": "tl.float32", "r": "tl.int32", "l": "tl.int64"}  # by PTX constraint
 EXPRESSIONS = {
@@ -167,13 +167,18 @@ def load_kernel(kernel: Kernel, recording: Recording, signature: Signature) -> A
     return getattr(module, kernel.name)
 
 
+def launch_options(recording: Recording) -> dict[str, Any]:
+    return {"maxnreg": recording.most_registers} | LAUNCH
+
+
 def build(kernel: Kernel, recording: Recording, signature: Signature) -> Callable[..., None]:
     function = load_kernel(kernel, recording, signature)
 
     def run(count: int, arguments: Sequence[Argument]) -> None:
         device = next(value.device for value in arguments if isinstance(value, torch.Tensor))
         used = [value for value in arguments if value is not None]
+        options = launch_options(recording)
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            function[(triton.cdiv(count, LAUNCH["LANES"]),)](count, *used, **LAUNCH)
+            function[(triton.cdiv(count, options["LANES"]),)](count, *used, **options)
 
     return run

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from spotfuse.kernels.guide import BACKGROUND_COLUMNS, SPOT_COLUMNS, spot_count
-from spotfuse.kernels.lanes import Buffer, Dual, Kernel, Lanes, where
+from spotfuse.kernels.lanes import Buffer, Dual, Kernel, Lanes, limit_registers, where
 from spotfuse.kernels.maths.elbo import Parents, elbo_of_image
 from spotfuse.kernels.maths.noise import Noise
 from spotfuse.kernels.maths.pixels import OffsetTable
@@ -38,6 +38,9 @@ def elbo_kernel(
     nodes: int,
     parent_count: int,
 ) -> None:
+    if jacobian and spots == 2 and nodes <= 6:
+        # Enough, and the most that fits 12 warps. Unasked, the assembler spills or takes 226.
+        limit_registers(168)
     columns = BACKGROUND_COLUMNS + SPOT_COLUMNS * spots
     result = elbo_of_image(
         images,

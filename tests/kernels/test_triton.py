@@ -34,7 +34,7 @@ def test_tapqirs_large_exact_sums_in_the_interpreter():
 @pytest.mark.parametrize("name", ["image_log_prob", "image_elbo"])
 def test_the_image_kernels_compile_with_no_spills(name, capability):
     code = compiled.machine_code(name, capability)
-    assert code.registers > 0 and code.spilled_bytes == 0
+    assert code.resident_warps >= 12 and code.spilled_bytes == 0
 
 
 @each_card
