@@ -144,7 +144,7 @@ def machine_code(name, capability=90, **sizes):
 def seconds_to_compile_a_fit(**sizes):
     with tempfile.TemporaryDirectory() as empty, patch.dict(os.environ, TRITON_CACHE_DIR=empty):
         started = time.perf_counter()
-        for name in kernels().keys() - {"image_log_prob"}:
+        for name in kernels().keys() - {"image_log_prob", "image_elbo without gradients"}:
             compile_kernel(name, **sizes)
         return time.perf_counter() - started
 

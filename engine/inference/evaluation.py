@@ -31,10 +31,17 @@ def final_elbo(
     total_images = workload.aois * workload.images_per_aoi
     particles = 1 if objective.own else max(1, IMAGES_PER_ROUND // total_images)
     rounds: list[Tensor] = []
+
+    def share(chunk: Chunk) -> Tensor:
+        # Asking for a gradient picks the kernel that the passes ran: no second one is compiled.
+        guide = chunk.state["q_images"].detach().requires_grad_()
+        with torch.set_grad_enabled(objective.fused):
+            parameters = shared | chunk.state | {"q_images": guide}
+            return objective.elbo(chunk, parameters, particles).detach()
+
     while True:
         workload.key[1] = ELBO_STEPS + 2 * len(rounds)
-        shares = [objective.elbo(chunk, shared | chunk.state, particles) for chunk in workload]
-        rounds.append(torch.stack(shares).sum())
+        rounds.append(torch.stack([share(chunk) for chunk in workload]).sum())
         workload.ranks.add_up(rounds[-1])
         ample = len(rounds) * workload.counts["images"] >= AMPLE_DRAWS
         if len(rounds) >= (FEWEST_ROUNDS if ample else TRUSTED_ROUNDS):

@@ -1,4 +1,4 @@
-"""A pass must be fit for a CUDA graph. What would stop a capture shows on a CPU too."""
+"""What keeps a GPU fit fast, and shows on a CPU too: a pass that can be captured, few builds."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import spotfuse
 from spotfuse.data import camera_offset
+from spotfuse.kernels.operators.elbo import elbo_kernel
 
 # Reading a value on the host, making a tensor from host data, and shapes that depend on values.
 BREAKS_A_GRAPH = {"_local_scalar_dense", "lift_fresh", "nonzero", "masked_select", "equal"}
@@ -31,6 +32,12 @@ def test_a_pass_neither_reads_nor_sends_values(height_prior):
         fitter.step()
     assert "image_elbo" in seen.names
     assert not BREAKS_A_GRAPH & set(seen.names)
+
+
+def test_a_fit_needs_one_build_of_the_elbo_kernel(device, monkeypatch):
+    monkeypatch.setattr(elbo_kernel, "_compiled", {})
+    spotfuse.fit(spotfuse.simulate(aois=2, controls=1, frames=8), device, passes=24)
+    assert len(elbo_kernel._compiled) == 1
 
 
 @pytest.mark.gpu
