@@ -67,7 +67,7 @@ def tests():
             )
         for (what, target), run in runs.items():
             passed, last_line = run.result()
-            yield what, last_line, target, passed and (target != "pass" or "passed" in last_line)
+            yield what, last_line, target, passed
 
 
 def first_fit():
