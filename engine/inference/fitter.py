@@ -4,7 +4,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,7 @@ from spotfuse.inference.settings import (
     describe_backend,
 )
 from spotfuse.kernels import Offset
+from spotfuse.kernels.threads import cores_for_kernels
 from spotfuse.model import Priors
 from spotfuse.model.shared_sites import families
 from spotfuse.model.start import global_start, local_start, tallies
@@ -174,7 +175,9 @@ class Fitter:
         self._pace[0].fill_(rate)
         # Only the fused kernel's gradient in the proximity is quiet enough for long steps.
         self._pace[1].fill_(reach if self.objective.fused else 1.0)
-        self._visit_images()
+        mostly_kernels = self.objective.fused and self.device.type == "cpu"
+        with cores_for_kernels() if mostly_kernels else nullcontext():
+            self._visit_images()
         self.ranks.add_up(self._totals)
         self._move_globals()
         self._unread.append(torch.cat([self._totals[:1], self.globals.values.flatten()]))

@@ -16,6 +16,7 @@ from numba.extending import intrinsic
 from spotfuse.kernels.lanes import vector_code
 from spotfuse.kernels.lanes.launch import Argument, Kernel, Signature
 from spotfuse.kernels.lanes.recording import Recording
+from spotfuse.kernels.threads import kernel_threads
 
 SMALLEST_SHARE = 512  # images; waking a thread for fewer takes longer than it saves
 SHARES_PER_THREAD = 4  # lets an idle thread relieve a busy one
@@ -71,7 +72,7 @@ def build(kernel: Kernel, recording: Recording, signature: Signature) -> Callabl
             ],
             np.int64,
         )
-        threads = max(1, min(torch.get_num_threads(), count // SMALLEST_SHARE))
+        threads = max(1, min(kernel_threads(), count // SMALLEST_SHARE))
         blocks = -(-count // vector_code.WIDTH)
         share = -(-blocks // (threads * SHARES_PER_THREAD)) * vector_code.WIDTH
         starts = iter(range(0, count, share))
