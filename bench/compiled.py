@@ -35,6 +35,7 @@ ELBO_ARGUMENTS = (U16, F32, F32, F32, torch.bool, I32, I64, F32, float, float, f
 # Each thread takes one image. The shapes: images a program, warps, and a cap on registers.
 # The first is `image_elbo`'s own.
 LAUNCH_SHAPES = [(32, 1, 168), (32, 1, 255), (32, 1, 128), (64, 2, 168), (128, 4, 168)]
+NOT_IN_A_FIT = {"image_log_prob", "pull_back of every pattern", "image_elbo without gradients"}
 REGISTERS_PER_SCHEDULER, SCHEDULERS = 16384, 4  # of one multiprocessor, from sm_80 to sm_90
 
 
@@ -43,11 +44,13 @@ def kernels(side=14, spots=2, nodes=4):
     guide = {"side": side, "spots": spots}
     image = guide | {"nodes": nodes}
     elbo = image | {"parent_count": 6}
+    patterns = {"outputs": 2**spots, "inputs": 2 + 4 * spots}
     return {
         "image_log_prob": (log_prob_kernel, (U16, F32, F32, F32, F32), image),
         "image_elbo": (elbo_kernel, (*ELBO_ARGUMENTS, F32), elbo),
         "image_elbo without gradients": (elbo_kernel, (*ELBO_ARGUMENTS, None), elbo),
         "pull_back": (_pull_back_kernel, (F32,) * 3, {"outputs": 1, "inputs": 8 + 8 * spots}),
+        "pull_back of every pattern": (_pull_back_kernel, (F32,) * 3, patterns),
         "theta_probs": (theta_kernel, (F32, F32, I32, I32, I64, float, float, F32), guide),
         "keyed_gamma": (gamma_kernel, (F32, I32, I64, float, F32), {}),
         "natural_step": (natural_step_kernel, (F32,) * 3, guide),
@@ -144,7 +147,7 @@ def machine_code(name, capability=90, **sizes):
 def seconds_to_compile_a_fit(**sizes):
     with tempfile.TemporaryDirectory() as empty, patch.dict(os.environ, TRITON_CACHE_DIR=empty):
         started = time.perf_counter()
-        for name in kernels().keys() - {"image_log_prob", "image_elbo without gradients"}:
+        for name in kernels().keys() - NOT_IN_A_FIT:
             compile_kernel(name, **sizes)
         return time.perf_counter() - started
 

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from spotfuse.kernels.lanes import Lanes, constant, log
-from spotfuse.kernels.lanes.elementary import polynomial
+from spotfuse.kernels.lanes.elementary import ONE_BITS, polynomial
 
 # Threefry-2x32 with 13 rounds, the fewest that pass BigCrush (Salmon et al., SC 2011).
 ROUNDS = 13
@@ -35,7 +35,7 @@ def threefry(key: tuple[Lanes, Lanes], first: Lanes, second: Lanes) -> tuple[Lan
 
 def uniform(bits: Lanes) -> Lanes:
     """On the open interval: 2^-24 to 1 - 2^-24."""
-    return ((bits >> 9) | 0x3F800000).view("float") - (1.0 - 2.0**-24)
+    return ((bits >> 9) | ONE_BITS).view("float") - (1.0 - 2.0**-24)
 
 
 def gamma_noise(words: list[Lanes], mirror: Lanes) -> GammaNoise:
