@@ -25,7 +25,7 @@ def simulate(
         str, Option(help="A number, 'camera', or a CSV with the columns value and weight.")
     ] = "90",
     pi: Annotated[float, Option(help="Probability of a target-specific spot.")] = 0.15,
-    lamda: Annotated[float, Option(help="Non-specific spots per image.")] = 0.15,
+    lamda: Annotated[float, Option(help="Nonspecific spots per image.")] = 0.15,
     proximity: Annotated[float, Option(help="sd of a specific spot about its target.")] = 0.2,
     kon: Annotated[float | None, Option(help="Binding probability per frame; replaces pi.")] = None,
     koff: Annotated[float | None, Option(help="Leaving probability per frame.")] = None,

@@ -42,9 +42,9 @@ class FirstBinding:
         # The free chain is never ruled out, so its intervals count too, unless all the frames
         # show one kind of molecule, in which case they would only repeat the prior.
         if self.chain.nonspecific or not self.chain.lasting:
-            rival = self._free.intervals(FREE.reported, level)
-            estimates[:, 1] = np.minimum(estimates[:, 1], rival[:, 1])
-            estimates[:, 2] = np.maximum(estimates[:, 2], rival[:, 2])
+            alternative = self._free.intervals(FREE.reported, level)
+            estimates[:, 1] = np.minimum(estimates[:, 1], alternative[:, 1])
+            estimates[:, 2] = np.maximum(estimates[:, 2], alternative[:, 2])
         estimates[:2] = self.records.clock.constant(estimates[:2])
         if not occurs(self._two_state, 1) or (1 - self.waiting[:, 0]).sum() < 0.5:
             estimates[3, :2] = 0  # none starts bound, so only the upper limit comes from the data

@@ -31,11 +31,11 @@ class Chain(Protocol):
 
 
 class Mixture(NamedTuple):
-    """The dwell times of one level, bound or unbound. Each field is (..., component)."""
+    """The dwell times of one state, bound or unbound. Each field is (..., component)."""
 
     leave: np.ndarray
     weight: np.ndarray  # share of the dwells that begin
-    initial: np.ndarray  # share of the molecules found at this level in the first frame
+    initial: np.ndarray  # share of the molecules found in this state in the first frame
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ class DwellChain:
             rows += [JEFFREYS] * size + dirichlet * 2
         return np.array(rows)
 
-    def mixture(self, parameters: np.ndarray, level: int) -> Mixture:
-        size, first = self.sizes[level], 1 + level * (3 * self.sizes[0] - 2)
+    def mixture(self, parameters: np.ndarray, state: int) -> Mixture:
+        size, first = self.sizes[state], 1 + state * (3 * self.sizes[0] - 2)
         own = parameters[..., first : first + 3 * size - 2]
         leave, weight, initial = np.split(own, [size, 2 * size - 1], axis=-1)
         return Mixture(leave, _shares(weight), _shares(initial))

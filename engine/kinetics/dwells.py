@@ -12,7 +12,7 @@ from spotfuse.kinetics.chains import DwellChain, Mixture
 from spotfuse.kinetics.fitting import ChainFit, fit_chain
 from spotfuse.kinetics.records import Records
 from spotfuse.kinetics.tables import COLUMNS, annotate
-from spotfuse.kinetics.two_state import CONSTANTS, LEVELS, fit_two_state, occurs, plain_answer
+from spotfuse.kinetics.two_state import CONSTANTS, STATES, fit_two_state, occurs, plain_answer
 
 MAX_EXPONENTIALS = 3
 DWELLS_PER_EXPONENTIAL = 10  # fewer ended dwells than this cannot support a mixture
@@ -21,7 +21,7 @@ Sizes = tuple[int, int]  # unbound and bound exponentials
 
 
 class DwellFits:
-    """The chains of one channel with up to `exponentials` components a level, fitted on demand."""
+    """The chains of one channel with up to `exponentials` components a state, fitted on demand."""
 
     def __init__(self, records: Records, exponentials: int = MAX_EXPONENTIALS) -> None:
         if exponentials not in range(1, MAX_EXPONENTIALS + 1):
@@ -33,10 +33,10 @@ class DwellFits:
 
     @cached_property
     def sizes(self) -> Sizes:
-        """The numbers of exponentials that the BIC prefers, one level at a time."""
+        """The numbers of exponentials that the BIC prefers, one state at a time."""
         sizes = (1, 1)
-        for level in (1, 0, 1):
-            sizes = min(self._rivals(sizes, level), key=lambda rival: self._bic(rival, level))
+        for state in (1, 0, 1):
+            sizes = min(self._candidates(sizes, state), key=lambda each: self._bic(each, state))
         return sizes
 
     @property
@@ -44,12 +44,12 @@ class DwellFits:
         return self._fit(self.sizes)
 
     def table(self, level: float) -> pd.DataFrame:
-        """Every component of every fit. The other level keeps its preferred size throughout."""
+        """Every component of every fit. The other state keeps its preferred size throughout."""
         rows, notes, fits = [], [], []
         for state in (1, 0):
-            rivals = self._rivals(self.sizes, state)
-            lowest = min(self._bic(sizes, state) for sizes in rivals)
-            for sizes in rivals:
+            candidates = self._candidates(self.sizes, state)
+            lowest = min(self._bic(sizes, state) for sizes in candidates)
+            for sizes in candidates:
                 fits.append(self._fit(sizes))
                 estimates = _components(fits[-1], sizes, state, level)
                 if sizes[state] == 1:
@@ -57,68 +57,68 @@ class DwellFits:
                     notes += remarks
                 verdict = (self._bic(sizes, state) - lowest, sizes == self.sizes)
                 rows += [
-                    (LEVELS[state], sizes[state], name, *estimate, *verdict)
+                    (STATES[state], sizes[state], name, *estimate, *verdict)
                     for name, estimate in estimates.items()
                 ]
-            if len(rivals) < self.exponentials:
+            if len(candidates) < self.exponentials:
                 notes.append(
-                    f"Too few {LEVELS[state]} dwells end for a fit of {len(rivals) + 1} "
+                    f"Too few {STATES[state]} dwells end for a fit of {len(candidates) + 1} "
                     f"exponentials to {CONSTANTS[state]}."
                 )
         index = ["state", "exponentials", "parameter"]
         table = pd.DataFrame(rows, columns=[*index, *COLUMNS, "delta_bic", "preferred"])
         return annotate(table.set_index(index).sort_index(), fits, notes)
 
-    def survival(self, level: int, ticks: np.ndarray) -> dict[int, np.ndarray]:
+    def survival(self, state: int, ticks: np.ndarray) -> dict[int, np.ndarray]:
         """By number of exponentials, the share of runs of frames that outlast whole `ticks`.
 
         Unlike the dwells themselves, runs miss whatever comes and goes between two frames.
         """
         clock, curves = replace(self.records.clock, steps=np.ones(1)), {}
-        for sizes in self._rivals(self.sizes, level):
+        for sizes in self._candidates(self.sizes, state):
             fit = self._fit(sizes)
-            layout, here = fit.chain.layout(fit.parameters), fit.chain.is_bound == level
+            layout, here = fit.chain.layout(fit.parameters), fit.chain.is_bound == state
             stay = clock.transitions(layout.leave, layout.jump)[0][here][:, here]
             entries = fit.mode.moves[~here][:, here].sum(axis=0)
             left = [(entries @ np.linalg.matrix_power(stay, int(n))).sum() for n in ticks]
-            curves[sizes[level]] = np.array(left) / entries.sum()
+            curves[sizes[state]] = np.array(left) / entries.sum()
         return curves
 
-    def _rivals(self, sizes: Sizes, level: int) -> list[Sizes]:
+    def _candidates(self, sizes: Sizes, state: int) -> list[Sizes]:
         changes = occurs(self.two_state, 0) and occurs(self.two_state, 1)
-        supported = int(self.two_state.exits(level) // DWELLS_PER_EXPONENTIAL) if changes else 1
+        supported = int(self.two_state.exits(state) // DWELLS_PER_EXPONENTIAL) if changes else 1
         most = max(1, min(self.exponentials, supported))
-        return [_resized(sizes, level, size) for size in range(1, most + 1)]
+        return [_resized(sizes, state, size) for size in range(1, most + 1)]
 
-    def _bic(self, sizes: Sizes, level: int) -> float:
+    def _bic(self, sizes: Sizes, state: int) -> float:
         mode = self._fit(sizes).mode
-        dwells = self.two_state.exits(level) + len(self.records.aois)
+        dwells = self.two_state.exits(state) + len(self.records.aois)
         return len(mode.logits) * np.log(dwells) - 2 * mode.log_likelihood
 
     def _fit(self, sizes: Sizes) -> ChainFit:
         if sizes not in self._fits:
-            starts = [start for level in (0, 1) for start in self._starts(sizes, level)]
+            starts = [start for state in (0, 1) for start in self._starts(sizes, state)]
             self._fits[sizes] = fit_chain(self.records, DwellChain(sizes), starts)
         return self._fits[sizes]
 
-    def _starts(self, sizes: Sizes, level: int) -> Iterator[np.ndarray]:
-        """Starts from the fits made so far that differ from `sizes` at this level alone."""
+    def _starts(self, sizes: Sizes, state: int) -> Iterator[np.ndarray]:
+        """Starts from the fits made so far that differ from `sizes` in this state alone."""
         for known, fit in self._fits.items():
-            if known[1 - level] != sizes[1 - level]:
+            if known[1 - state] != sizes[1 - state]:
                 continue
             mixtures = [DwellChain(known).mixture(fit.parameters, each) for each in (0, 1)]
             options = []
-            if known[level] == sizes[level] - 1:
-                options = list(_grown(mixtures[level]))
-            elif known[level] > sizes[level]:  # keep the commonest components
-                kept = np.argsort(-mixtures[level].weight)[: sizes[level]]
-                options = [Mixture(*(field[kept] for field in mixtures[level]))]
-            for mixtures[level] in options:
+            if known[state] == sizes[state] - 1:
+                options = list(_grown(mixtures[state]))
+            elif known[state] > sizes[state]:  # keep the commonest components
+                kept = np.argsort(-mixtures[state].weight)[: sizes[state]]
+                options = [Mixture(*(field[kept] for field in mixtures[state]))]
+            for mixtures[state] in options:
                 yield DwellChain.pack(fit.parameters[0], mixtures)
 
 
-def _resized(sizes: Sizes, level: int, size: int) -> Sizes:
-    return (sizes[0], size) if level else (size, sizes[1])
+def _resized(sizes: Sizes, state: int, size: int) -> Sizes:
+    return (sizes[0], size) if state else (size, sizes[1])
 
 
 def _grown(mixture: Mixture) -> Iterator[Mixture]:

@@ -8,7 +8,7 @@ import pandas as pd
 from spotfuse.kinetics.dwells import DwellFits
 from spotfuse.kinetics.paths import survival_curve
 from spotfuse.kinetics.records import Records
-from spotfuse.kinetics.two_state import LEVELS
+from spotfuse.kinetics.two_state import STATES
 from spotfuse.plots import style
 from spotfuse.plots.figures import PLAIN, new_figure
 
@@ -49,17 +49,17 @@ def draw_dwells(fits: DwellFits, intervals: pd.DataFrame) -> "Figure":
     """The share of dwells that outlast each duration, in sampled paths and in each fit."""
     records = fits.records
     figure, clock = _titled(records, 9, 4), records.clock
-    for axes, level in zip(figure.subplots(1, 2), (1, 0), strict=True):
-        axes.set(title=LEVELS[level], xlabel=f"dwell time ({clock.unit}s)")
-        curve = survival_curve(intervals, records, level)
+    for axes, state in zip(figure.subplots(1, 2), (1, 0), strict=True):
+        axes.set(title=STATES[state], xlabel=f"dwell time ({clock.unit}s)")
+        curve = survival_curve(intervals, records, state)
         curve = curve[(curve.index > 0) & (curve > 0)]
         if not (curve < 1).any():
             _say(axes, "too few complete dwells to draw")
             continue
         axes.plot(curve.index, curve, ".", color=style.NONSPECIFIC, label="sampled paths")
         ticks = np.unique(np.linspace(0, curve.index[-1] / clock.tick, 200).round())
-        for size, fitted in fits.survival(level, ticks).items():
-            preferred = size == fits.sizes[level]
+        for size, fitted in fits.survival(state, ticks).items():
+            preferred = size == fits.sizes[state]
             axes.plot(
                 ticks * clock.tick,
                 fitted,

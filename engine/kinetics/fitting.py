@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import minimize
 from scipy.special import betaincinv, expit, logit, ndtri, stdtrit
 
 from spotfuse.kinetics.chains import Chain
@@ -14,8 +15,7 @@ from spotfuse.kinetics.recursion import forward_backward
 
 LOGIT_LIMIT = 25.0
 MAX_ITERATIONS = 300
-TOLERANCE = 1e-5  # nats that a full Newton step would still gain, times two
-SCORING_STEPS = 4
+TOLERANCE = 1e-3  # on the gradient, in nats per sd
 
 
 class Sweep(NamedTuple):
@@ -93,32 +93,20 @@ def evaluate(records: Records, chain: Chain, logits: np.ndarray) -> Point:
 
 
 def fit_chain(records: Records, chain: Chain, starts: Sequence[np.ndarray]) -> "ChainFit":
-    """Climb from the best of `starts`: a few steps of Fisher scoring, then BFGS."""
+    """Climb from the best of `starts` by BFGS."""
     candidates = [evaluate(records, chain, logit(start.clip(1e-9, 1 - 1e-4))) for start in starts]
-    point = max(candidates, key=lambda candidate: candidate.log_density)
-    for iteration in range(MAX_ITERATIONS):
-        if iteration <= SCORING_STEPS:
-            inverse = np.linalg.inv(point.information)
-        step = inverse @ point.gradient
-        if step @ point.gradient < TOLERANCE:
-            return ChainFit(records, chain, point, converged=True)
-        step /= max(1.0, np.abs(step).max() / 2)
-        for _ in range(30):
-            trial = evaluate(records, chain, point.logits + step)
-            if trial.log_density >= point.log_density + 1e-4 * step @ point.gradient:
-                break
-            step /= 3
-        else:
-            break
-        change = point.gradient - trial.gradient
-        curvature = step @ change
-        if curvature > 0:
-            project = np.eye(len(step)) - np.outer(step, change) / curvature
-            inverse = project @ inverse @ project.T + np.outer(step, step) / curvature
-        else:  # still speeding up: lengthen the stride along this direction
-            inverse = inverse + 2 * np.outer(step, step) / (step @ point.gradient)
-        point = trial
-    return ChainFit(records, chain, point, converged=False)
+    first = max(candidates, key=lambda candidate: candidate.log_density)
+    # logits = first + scale @ z, so that the curvature in z starts near the identity.
+    scale = np.linalg.cholesky(np.linalg.inv(first.information))
+
+    def loss(z: np.ndarray) -> tuple[float, np.ndarray]:
+        point = evaluate(records, chain, first.logits + scale @ z)
+        return -point.log_density, -point.gradient @ scale
+
+    options = {"gtol": TOLERANCE, "maxiter": MAX_ITERATIONS}
+    found = minimize(loss, np.zeros(len(scale)), jac=True, method="BFGS", options=options)
+    mode = evaluate(records, chain, first.logits + scale @ found.x)
+    return ChainFit(records, chain, mode, found.success)
 
 
 @dataclass(frozen=True)
@@ -148,9 +136,9 @@ class ChainFit:
         values, vectors = np.linalg.eigh((curvature + curvature.T) / 2)
         return (vectors / values.clip(min=1e-2)) @ vectors.T
 
-    def exits(self, level: int) -> float:
-        """The expected number of dwells at this level (1 is bound) that are seen to end."""
-        here = self.chain.is_bound == level
+    def exits(self, state: int) -> float:
+        """The expected number of dwells in this state (1 is bound) that are seen to end."""
+        here = self.chain.is_bound == state
         return float(self.mode.moves[here][:, ~here].sum())
 
     def sweeps(self, smooth: bool) -> Iterator[Sweep]:

@@ -58,9 +58,9 @@ def interval_table(paths: np.ndarray, records: Records) -> pd.DataFrame:
     return pd.DataFrame(columns)
 
 
-def survival_curve(intervals: pd.DataFrame, records: Records, level: int) -> pd.Series:
+def survival_curve(intervals: pd.DataFrame, records: Records, state: int) -> pd.Series:
     """Kaplan-Meier: the share of dwells that outlast each duration, of those seen to begin."""
-    dwells = intervals[(intervals.bound == level) & (intervals.first_frame > records.frames[0])]
+    dwells = intervals[(intervals.bound == state) & (intervals.first_frame > records.frames[0])]
     ended = dwells.last_frame < records.frames[-1]
     # A dwell that is cut off had no chance to end in its last frame.
     ticks = (dwells[f"{records.clock.unit}s"] / records.clock.tick).round() - (1 - ended)

@@ -140,7 +140,7 @@ def _channel(
 
 
 def _may_hide_a_spot(posterior: xr.Dataset) -> np.ndarray:
-    """(aoi, frame): a spot beside the target is bright enough to be a specific and a stray one.
+    """(aoi, frame): a spot by the target is bright enough to be a specific and a nonspecific one.
 
     The fit holds one explanation of such an image, and is too sure that nothing is bound.
     """

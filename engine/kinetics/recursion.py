@@ -40,9 +40,9 @@ def forward_backward(
                 if chance > 0:
                     for n in range(aois):
                         belief[f, j, n] += chance * belief[f - 1, i, n]
-            level = bound[j]
+            state = bound[j]
             for n in range(aois):
-                belief[f, j, n] *= evidence[f, level, n]
+                belief[f, j, n] *= evidence[f, state, n]
                 rescale[f, n] += belief[f, j, n]
         for n in range(aois):
             product[n] *= rescale[f, n]
@@ -64,9 +64,9 @@ def forward_backward(
             if smooth:
                 for n in range(aois):
                     belief[f, j, n] *= message[j, n]
-            level = bound[j]
+            state = bound[j]
             for n in range(aois):
-                ahead[j, n] = message[j, n] * evidence[f, level, n] * rescale[f, n]
+                ahead[j, n] = message[j, n] * evidence[f, state, n] * rescale[f, n]
                 message[j, n] = FLOOR
         for i in range(states if f else 0):
             step = kind[f - 1]

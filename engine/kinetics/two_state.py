@@ -8,9 +8,9 @@ from spotfuse.kinetics.fitting import ChainFit, fit_chain
 from spotfuse.kinetics.records import Records
 from spotfuse.kinetics.tables import COLUMNS, annotate
 
-LEVELS = ("unbound", "bound")
-CONSTANTS = ("kon", "koff")  # of leaving each level
-SEEN = 4.0  # nats by which the chain must beat "this level never occurs"
+STATES = ("unbound", "bound")
+CONSTANTS = ("kon", "koff")  # of leaving each state
+SEEN = 4.0  # nats by which the chain must beat "this state never occurs"
 
 
 def fit_two_state(records: Records) -> ChainFit:
@@ -18,20 +18,20 @@ def fit_two_state(records: Records) -> ChainFit:
     return fit_chain(records, DwellChain((1, 1)), [np.array(start) for start in starts])
 
 
-def occurs(fit: ChainFit, level: int) -> bool:
-    """Whether the frames show this level (1 is bound) at all."""
-    without = 0.0 if level else fit.records.log_ratio.sum()
+def occurs(fit: ChainFit, state: int) -> bool:
+    """Whether the frames show this state (1 is bound) at all."""
+    without = 0.0 if state else fit.records.log_ratio.sum()
     return bool(fit.mode.log_likelihood - without > SEEN)
 
 
-def plain_answer(fit: ChainFit, level: int, estimate: np.ndarray) -> tuple[np.ndarray, list[str]]:
-    """Mean, lower and upper of one level's constant, less whatever only the prior would say."""
-    name, constant = LEVELS[level], CONSTANTS[level]
+def plain_answer(fit: ChainFit, state: int, estimate: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    """Mean, lower and upper of one state's constant, less whatever only the prior would say."""
+    name, constant = STATES[state], CONSTANTS[state]
     if len(fit.records.frames) < 2:
         return np.full(3, np.nan), [f"One frame cannot give {constant}."]
-    if not occurs(fit, level):
+    if not occurs(fit, state):
         return np.full(3, np.nan), [f"No {name} frame was seen, so {constant} is unknown."]
-    if not occurs(fit, 1 - level) or fit.exits(level) < 0.5:
+    if not occurs(fit, 1 - state) or fit.exits(state) < 0.5:
         note = f"No {name} dwell was seen to end, so {constant} has only an upper limit."
         return estimate * [0, 0, 1], [note]
     return estimate, []

@@ -16,7 +16,7 @@ from spotfuse.results.posterior import prior_settings
 
 SAMPLED_IMAGES, SAMPLED_PIXELS = 100_000, 400_000
 FEWEST_SPOTS = 20
-# Residuals past this many sds are stray pixels or light that was not fitted, rather than noise.
+# Residuals past this many sds are faulty pixels or light that was not fitted, rather than noise.
 OUTLIER = 6.0
 Index = tuple[np.ndarray, np.ndarray, int]
 
