@@ -9,12 +9,14 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/pytest -n 2
 
-# mypy cannot follow the package-dir mapping, so it reads a copy laid out as in the wheel.
+# mypy and import-linter cannot follow the package-dir mapping, so they read a copy laid out as in
+# the wheel.
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	tree=$$(mktemp -d) && cp -r engine $$tree/spotfuse && cp -r kernels model $$tree/spotfuse \
-		&& $(BIN)/mypy --cache-dir $$tree/cache $$tree/spotfuse; status=$$?; rm -rf $$tree; exit $$status
+		&& $(BIN)/mypy --cache-dir $$tree/cache $$tree/spotfuse \
+		&& PYTHONPATH=$$tree $(BIN)/lint-imports --no-cache; status=$$?; rm -rf $$tree; exit $$status
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

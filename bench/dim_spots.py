@@ -6,7 +6,7 @@ import numpy as np
 
 from bench.scores import scores
 from bench.tables import Study, table, verdict
-from spotfuse.results import Fit
+from spotfuse.api.fit import Fit
 
 PRIORS = ("paper", "learned")
 NO_LOSS = 0.003  # of MCC: about two calls in 2,500

@@ -13,7 +13,7 @@ import pandas as pd
 
 from bench.tables import Study, table, verdict
 from spotfuse import kinetics
-from spotfuse.results import Fit
+from spotfuse.api.fit import Fit
 from spotfuse.results.summary import classification
 
 # Ordabayev, Friedman, Gelles and Theobald, eLife 2022;11:e73860, supplementary file 5:

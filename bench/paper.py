@@ -11,12 +11,12 @@ import torch
 
 from bench.scores import GLOBALS, elbo_per_image, interval, scores
 from bench.tables import Study, table, verdict
+from spotfuse.api.fit import Fit
 from spotfuse.data import Dataset
 from spotfuse.inference import Fitter
 from spotfuse.kernels import ImageGuide
 from spotfuse.kernels.guide import BACKGROUND_COLUMNS
 from spotfuse.model import Priors
-from spotfuse.results import Fit
 
 # Settings and MCC from Ordabayev, Friedman, Gelles and Theobald, eLife 2022;11:e73860,
 # supplementary files 1 to 4 and 6. Each is one movie, otherwise at `simulate`'s defaults.

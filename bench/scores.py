@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spotfuse.results import Fit
+from spotfuse.api.fit import Fit
 from spotfuse.results.summary import classification
 
 GLOBALS = ("gain", "proximity", "pi", "lamda")

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import spotfuse
+from spotfuse.api.fit import Fit
 from spotfuse.data import Dataset
 from spotfuse.files import atomic_write
-from spotfuse.results import Fit
 
 
 def verdict(met: object) -> str:

@@ -6,14 +6,16 @@ Names load on first use, so that `import spotfuse.kernels` and `spotfuse --help`
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from spotfuse.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from spotfuse.api.exporting import export as export
+    from spotfuse.api.fit import Fit as Fit
+    from spotfuse.api.fit import load_fit as load_fit
     from spotfuse.data import Dataset as Dataset
     from spotfuse.data import simulate as simulate
     from spotfuse.errors import InputError as InputError
     from spotfuse.extraction import extract as extract
-    from spotfuse.files import export as export
     from spotfuse.files import load as load
     from spotfuse.files import save as save
     from spotfuse.inference import Fitter as Fitter
@@ -21,14 +23,12 @@ if TYPE_CHECKING:
     from spotfuse.inference import prepare as prepare
     from spotfuse.kernels import Offset as Offset
     from spotfuse.model import Priors as Priors
-    from spotfuse.results import Fit as Fit
-    from spotfuse.results import load_fit as load_fit
 
 _HOMES = {
-    "Fit": "results",
-    "load_fit": "results",
+    "Fit": "api.fit",
+    "load_fit": "api.fit",
     "Dataset": "data",
-    "export": "files",
+    "export": "api.exporting",
     "load": "files",
     "save": "files",
     "simulate": "data",

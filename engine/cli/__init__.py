@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from spotfuse import __version__
 from spotfuse.cli.failures import INTERRUPTED, one_line
+from spotfuse.version import __version__
 
 COMMANDS = ("demo", "simulate", "extract", "info", "fit", "show", "kinetics", "export")
 

@@ -20,9 +20,9 @@ def demo(
     """Simulate a small data set, fit it, and print the truth beside the estimates."""
     with interruptible("Interrupted.") as check:
         import spotfuse
+        from spotfuse.api.fit import RESULT_FILES
         from spotfuse.cli.jobs.wording import effort, truth_table, unconverged
         from spotfuse.files.atomic import refuse_existing
-        from spotfuse.results.fit import RESULT_FILES
 
         if out is not None:
             for name in ("data.nc", *RESULT_FILES):

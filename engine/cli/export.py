@@ -16,10 +16,10 @@ def export(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace existing files.")] = False,
 ) -> None:
     """Write a fit or a data set as Tapqir's files, and p(specific) as a tidy CSV."""
-    from spotfuse import files
+    from spotfuse.api import exporting
 
     out = out or (source if source.is_dir() else source.parent) / "tapqir"
-    for path in files.export(source, out, data, matlab=matlab, overwrite=overwrite):
+    for path in exporting.export(source, out, data, matlab=matlab, overwrite=overwrite):
         typer.echo(f"wrote {path}")
     if not (out / "data.tpqr").exists():
         typer.echo("no data.tpqr: the fit's data was not found; give it with --data", err=True)

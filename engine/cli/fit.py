@@ -79,8 +79,8 @@ def fit(
         excluded = parse_numbers(exclude or [], "--exclude")
         budget = None if memory is None else parse_size(memory, "--memory")
 
+        from spotfuse.api.fit import load_fit
         from spotfuse.cli.jobs import Job, fit_many, fit_one, launched
-        from spotfuse.results import load_fit
 
         with launched(device_name(cuda)) as (device, ranks):
             with ranks.together():

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
+    from spotfuse.api.fit import Fit
     from spotfuse.data import Dataset
-    from spotfuse.results import Fit
 
 FORMATS = (".png", ".pdf", ".svg")
 
@@ -31,11 +31,11 @@ def show(
     Opens a window in which the arrow keys step through AOIs and frames. Where no window can open,
     the picture is saved beside the fit.
     """
+    from spotfuse.api.fit import load_fit
     from spotfuse.errors import InputError
     from spotfuse.files.atomic import atomic_write, refuse_existing
     from spotfuse.plots.record import NoWindowError, browse, plot_aoi
     from spotfuse.plots.selection import locate
-    from spotfuse.results import load_fit
 
     if out is not None:
         if out.suffix.lower() not in FORMATS:

@@ -2,7 +2,6 @@
 
 from spotfuse.files.atomic import atomic_write
 from spotfuse.files.data_file import save
-from spotfuse.files.exporting import export
 from spotfuse.files.fit_file import load_posterior, save_posterior
 from spotfuse.files.loading import aoi_count, load
 from spotfuse.files.tables import read_table, write_csv
@@ -11,7 +10,6 @@ from spotfuse.files.tapqir_data import write_tapqir_data
 __all__ = [
     "aoi_count",
     "atomic_write",
-    "export",
     "load",
     "load_posterior",
     "read_table",

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from spotfuse import __version__
 from spotfuse.errors import InputError
 from spotfuse.files.atomic import PathLike, atomic_write
+from spotfuse.version import __version__
 
 if TYPE_CHECKING:
     import xarray

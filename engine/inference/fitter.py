@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spotfuse import __version__
+from spotfuse.api.fit import Fit
 from spotfuse.data import Dataset
 from spotfuse.errors import InputError
 from spotfuse.inference import rivals
@@ -37,7 +37,7 @@ from spotfuse.kernels.threads import cores_for_kernels
 from spotfuse.model import Priors
 from spotfuse.model.shared_sites import families
 from spotfuse.model.start import global_start, local_start, tallies
-from spotfuse.results import Fit
+from spotfuse.version import __version__
 
 GAIN_CHANGE = 0.1  # the offset's rule is measured again when the log gain has moved this far
 

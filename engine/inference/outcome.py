@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from spotfuse.api.fit import Fit
 from spotfuse.errors import InputError
 from spotfuse.inference.evaluation import final_elbo, theta_posterior
 from spotfuse.inference.optimiser import reach
 from spotfuse.model import Inputs
 from spotfuse.model.shared_sites import Family, background_point, families
 from spotfuse.results import (
-    Fit,
     GlobalFactor,
     build_posterior,
     coordinates,

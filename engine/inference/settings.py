@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from spotfuse.api.fit import Fit
 from spotfuse.errors import InputError
 from spotfuse.files.fit_file import GLOBALS
 from spotfuse.kernels import choose_backend
 from spotfuse.kernels.operators.arguments import MOST_SPOTS
 from spotfuse.model import Priors
 from spotfuse.model.inputs import HEIGHT_PRIORS
-from spotfuse.results import Fit
 
 Program = tuple[Callable[..., Any], Callable[..., Any]]  # a model and its guide
 MOST_PASSES = 10_000_000

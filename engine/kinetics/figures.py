@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from spotfuse import style
 from spotfuse.kinetics.dwells import DwellFits
 from spotfuse.kinetics.paths import survival_curve
 from spotfuse.kinetics.records import Records
 from spotfuse.kinetics.two_state import STATES
-from spotfuse.plots import style
-from spotfuse.plots.figures import PLAIN, new_figure
+from spotfuse.style import PLAIN, new_figure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -13,9 +13,9 @@ from spotfuse.errors import InputError
 from spotfuse.kinetics.clock import Clock
 
 if TYPE_CHECKING:
-    from spotfuse.results import Fit
+    from spotfuse.results import HasPosterior
 
-Source: TypeAlias = "Fit | xr.Dataset | str | os.PathLike[str]"
+Source: TypeAlias = "HasPosterior | xr.Dataset | str | os.PathLike[str]"
 
 CERTAIN = 60.0  # nats; no transition is unlikely enough to outweigh more
 MERGED_HEIGHT = 1.4  # times the specific spots' mean height

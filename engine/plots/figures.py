@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from itertools import cycle
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import xarray as xr
 
+from spotfuse import style
 from spotfuse.data import Dataset
 from spotfuse.errors import InputError
 from spotfuse.files.matching import as_fitted
-from spotfuse.plots import selection, style
-from spotfuse.results import Fit
+from spotfuse.plots import selection
+from spotfuse.results import HasPosterior
+from spotfuse.style import PLAIN, new_figure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,17 +21,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 STRIP_FRAMES, MOST_STRIP_FRAMES = 15, 60
-# Names come from users, so they must never be read as mathematics or TeX.
-PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
-def new_figure(width: float, height: float) -> "Figure":
-    from matplotlib.figure import Figure
-
-    return Figure((width, height), layout="constrained")
-
-
-def plot_rastergram(fit: Fit, channel: str | None = None, sort: bool = False) -> "Figure":
+def plot_rastergram(fit: HasPosterior, channel: str | None = None, sort: bool = False) -> "Figure":
     """p(specific) of every on-target AOI in use. `sort` orders them by their first binding."""
     column = selection.locate(fit.posterior, "channel", channel)
     raster = selection.Raster.of(fit.posterior, column, (400, 800), sort)
@@ -50,12 +44,13 @@ def plot_rastergram(fit: Fit, channel: str | None = None, sort: bool = False) ->
     return figure
 
 
-def plot_convergence(fit: Fit) -> "Figure":
+def plot_convergence(fit: HasPosterior) -> "Figure":
     """The ELBO and the globals during the fit, scaled to leave out its first tenth."""
     traces = selection.traces(fit.posterior, 2000)
     rows = max(1, -(-len(traces) // 3))
     figure = new_figure(11, 0.4 + 2.5 * rows)
-    figure.suptitle(f"{'Converged' if fit.converged else 'Not converged'} in {fit.passes} passes")
+    state = "Converged" if fit.posterior.attrs["converged"] else "Not converged"
+    figure.suptitle(f"{state} in {fit.posterior.attrs['passes']} passes")
     for place, trace in enumerate(traces, 1):
         axes = figure.add_subplot(rows, 3, place, xlabel="pass", ylim=trace.limits())
         axes.set_title(trace.title, fontsize="medium", **PLAIN)
@@ -73,7 +68,7 @@ def plot_convergence(fit: Fit) -> "Figure":
 
 
 def plot_images(
-    fit: Fit,
+    fit: HasPosterior,
     data: Dataset,
     aoi: int,
     frames: Sequence[int] | None = None,
@@ -103,7 +98,7 @@ def draw_strip(
     """Three rows of images in which cell (i, j) starts at x = j, y = i. Rings mark fitted spots."""
     side, cell = data.side, data.side + 1
     tile = side / cell
-    pictures = selection.compare(posterior, data, aoi, frames, channel).pictures()
+    pictures = selection.pictures(posterior, data, aoi, frames, channel)
     for row, (picture, colours) in enumerate(pictures.values()):
         extent = (0, len(frames) - 1 + tile, row + tile, row)
         colour_map = _colour_map(colours, style.GAP)

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from spotfuse.plots.selection import Raster, Trace, tick_positions
-from spotfuse.plots.style import BOUND, GAP, LINE_COLOURS, NO_VALUE
+from spotfuse.style import BOUND, GAP, LINE_COLOURS, NO_VALUE
 
 RASTER_LIMITS = (400, 860)  # rows and columns: each keeps at least one pixel on the page
 

@@ -4,12 +4,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from spotfuse import style
 from spotfuse.data import Dataset
 from spotfuse.errors import InputError
 from spotfuse.files.matching import as_fitted
-from spotfuse.plots import selection, style
-from spotfuse.plots.figures import PLAIN, STRIP_FRAMES, draw_strip, new_figure
-from spotfuse.results import Fit
+from spotfuse.plots import selection
+from spotfuse.plots.figures import STRIP_FRAMES, draw_strip
+from spotfuse.results import HasPosterior
+from spotfuse.style import PLAIN, new_figure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -38,14 +40,14 @@ class NoWindowError(InputError):
 
 
 def plot_aoi(
-    fit: Fit, data: Dataset, aoi: int, frame: int | None = None, channel: str | None = None
+    fit: HasPosterior, data: Dataset, aoi: int, frame: int | None = None, channel: str | None = None
 ) -> "Figure":
     """The images around frame number `frame` (by default the first binding), and every trace."""
     return RecordView(new_figure(*SIZE), fit, data, aoi, frame, channel).figure
 
 
 def browse(
-    fit: Fit,
+    fit: HasPosterior,
     data: Dataset,
     aoi: int | None = None,
     frame: int | None = None,
@@ -74,7 +76,7 @@ class RecordView:
     def __init__(
         self,
         figure: "Figure",
-        fit: Fit,
+        fit: HasPosterior,
         data: Dataset,
         aoi: int | None,
         frame: int | None,

@@ -10,42 +10,43 @@ from string import Template
 import numpy as np
 import xarray as xr
 
+from spotfuse import style
 from spotfuse.data import Dataset
 from spotfuse.files import atomic_write
 from spotfuse.files.matching import as_fitted
-from spotfuse.plots import markup, selection, style
-from spotfuse.plots.diagnostics import Finding, find_problems
-from spotfuse.results import Fit
+from spotfuse.plots import markup, selection
+from spotfuse.results import HasPosterior
+from spotfuse.results.diagnostics import Finding, find_problems
 from spotfuse.results.posterior import MEANINGS
-from spotfuse.results.summary import SCORES, format_number
+from spotfuse.results.summary import SCORES, format_number, summarise
 
 MOST_CHANNELS = len(style.LINE_COLOURS)
 STRIP_FRAMES, WORST_AOIS, TRACE_STEPS = 14, 4, 240
 FACTS_SHOWN_ELSEWHERE = ("converged", "level", "passes", "settings")
 
 
-def diagnose(fit: Fit, data: Dataset) -> list[Finding]:
+def diagnose(fit: HasPosterior, data: Dataset) -> list[Finding]:
     """The report's warnings, each with a `kind`, `headline`, `advice` and `channel`."""
     as_fitted(data, fit.posterior, quick=True)
     return find_problems(fit.posterior, data)
 
 
 def write_report(
-    fit: Fit, data: Dataset, path: str | os.PathLike[str], overwrite: bool = False
+    fit: HasPosterior, data: Dataset, path: str | os.PathLike[str], overwrite: bool = False
 ) -> None:
     with atomic_write(path, overwrite) as temporary:
         temporary.write_text(render_report(fit, data), encoding="utf-8")
 
 
-def render_report(fit: Fit, data: Dataset) -> str:
+def render_report(fit: HasPosterior, data: Dataset) -> str:
     posterior, findings = fit.posterior, diagnose(fit, data)
     channels = range(min(posterior.sizes["channel"], MOST_CHANNELS))
     page = Template(files("spotfuse.plots").joinpath("report.html").read_text(encoding="utf-8"))
     return page.substitute(
         title=escape(f"spotfuse fit of {data.name}" if data.name else "spotfuse fit"),
-        overview=_overview(fit, data.side),
+        overview=_overview(posterior, data.side),
         findings=_findings(findings),
-        estimates=_estimates(fit),
+        estimates=_estimates(posterior),
         rastergrams="".join(_rastergram(posterior, channel) for channel in channels),
         examples="".join(_example(posterior, data, channel) for channel in channels),
         chi2_sd=f"{math.sqrt(2) / data.side:.2f}",
@@ -56,9 +57,9 @@ def render_report(fit: Fit, data: Dataset) -> str:
     )
 
 
-def _overview(fit: Fit, side: int) -> str:
-    on_target, mask = (fit.posterior[name].values for name in ("on_target", "mask"))
-    sizes = fit.posterior.sizes
+def _overview(posterior: xr.Dataset, side: int) -> str:
+    on_target, mask = (posterior[name].values for name in ("on_target", "mask"))
+    sizes = posterior.sizes
     text = f"{(on_target & mask).sum():,} on-target and {(~on_target & mask).sum():,} control AOIs"
     if not mask.all():
         text += f" ({(~mask).sum():,} more excluded)"
@@ -67,8 +68,8 @@ def _overview(fit: Fit, side: int) -> str:
         text += f" in {sizes['channel']} channels"
     if sizes["channel"] > MOST_CHANNELS:
         text += f", of which the first {MOST_CHANNELS} are pictured"
-    state = "converged" if fit.converged else "did not converge"
-    return f"{text}. The fit <b>{state}</b> in {fit.passes:,} passes."
+    state = "converged" if posterior.attrs["converged"] else "did not converge"
+    return f"{text}. The fit <b>{state}</b> in {posterior.attrs['passes']:,} passes."
 
 
 def _findings(findings: list[Finding]) -> str:
@@ -84,15 +85,15 @@ def _findings(findings: list[Finding]) -> str:
     )
 
 
-def _estimates(fit: Fit) -> str:
-    summary, rows = fit.summary(), []
+def _estimates(posterior: xr.Dataset) -> str:
+    summary, rows = summarise(posterior), []
     for row, values in zip(summary.index, summary.to_numpy(), strict=True):
         name = row.partition("[")[0]
         meaning = selection.with_units((MEANINGS | SCORES).get(name, ""), name)
         rows.append(
             [row, format_number(values[0]) or "n/a", *map(format_number, values[1:]), meaning]
         )
-    level = f"{100 * fit.level:g}%"
+    level = f"{100 * posterior.attrs['level']:g}%"
     return markup.table(["", "mean", f"{level} lower", f"{level} upper", ""], rows, "estimates")
 
 
@@ -134,7 +135,7 @@ def _worst(posterior: xr.Dataset, data: Dataset) -> str:
 
 
 def _strip(posterior: xr.Dataset, data: Dataset, aoi: int, frames: np.ndarray, channel: int) -> str:
-    rows = selection.compare(posterior, data, aoi, frames, channel).pictures()
+    rows = selection.pictures(posterior, data, aoi, frames, channel)
     pictures = {name: markup.png(row, colours, style.GAP) for name, (row, colours) in rows.items()}
     above = {"frame": [str(number) for number in posterior["frame"].values[frames]]}
     for label, name in (("p(specific)", "p_specific"), ("χ²", "chi2")):

@@ -3,16 +3,14 @@
 from typing import NamedTuple
 
 import numpy as np
-import torch
 import xarray as xr
 
 from spotfuse.data import Dataset
-from spotfuse.data.dataset import Index
 from spotfuse.errors import InputError
 from spotfuse.files.netcdf import units
-from spotfuse.plots.style import GREYS, RESIDUAL_COLOURS, RESIDUAL_LIMIT
+from spotfuse.results.diagnostics import compare
 from spotfuse.results.posterior import global_names
-from spotfuse.results.residuals import SCENE_VARIABLES, Scene, residuals
+from spotfuse.style import GREYS, RESIDUAL_COLOURS, RESIDUAL_LIMIT
 
 
 def locate(posterior: xr.Dataset, dim: str, label: int | str | None) -> int:
@@ -29,52 +27,24 @@ def locate(posterior: xr.Dataset, dim: str, label: int | str | None) -> int:
     return int(found[0])
 
 
-class Comparison(NamedTuple):
-    """Images, (n, P, P), in counts above the mean offset. NaN where there is nothing to show."""
-
-    raw: np.ndarray
-    fitted: np.ndarray
-    spots: np.ndarray  # the fitted image without its background
-    noise: np.ndarray  # the sd that the model expects
-    residual: np.ndarray  # in units of that sd
-
-    def pictures(self) -> dict[str, tuple[np.ndarray, tuple[str, ...]]]:
-        """Rows to draw: each a mosaic scaled from 0 to 1, and the colours that it runs through."""
-        low, high = self._grey_limits()
-        return {
-            "raw": (mosaic((self.raw - low) / (high - low)), GREYS),
-            "fitted": (mosaic((self.fitted - low) / (high - low)), GREYS),
-            "residual": (mosaic(0.5 + self.residual / (2 * RESIDUAL_LIMIT)), RESIDUAL_COLOURS),
-        }
-
-    def _grey_limits(self) -> tuple[float, float]:
-        """One scale for raw and fitted images, which a hot or dead pixel cannot stretch."""
-        if np.isfinite(self.fitted).any():
-            low = np.nanmin(self.fitted - 2 * self.noise)
-            high = np.nanmax(self.fitted + 2 * self.noise)
-            # Frames without spots stay dark, instead of stretching their noise to white.
-            return float(low), float(max(high, low + 9 * np.nanmin(self.noise)))
-        low, high = np.quantile(np.nan_to_num(self.raw), [0.005, 0.999])
-        return float(low), float(max(high, low + 1))
-
-
-def compare(
-    posterior: xr.Dataset, data: Dataset, aoi: Index, frame: Index, channel: Index
-) -> Comparison:
-    """Raw and fitted images at these positions, which broadcast to (n,)."""
-    index = tuple(np.broadcast_arrays(aoi, frame, channel))
-    means = {
-        name: torch.tensor(posterior.variables[name].values[index]) for name in SCENE_VARIABLES
+def pictures(
+    posterior: xr.Dataset, data: Dataset, aoi: int, frames: np.ndarray, channel: int
+) -> dict[str, tuple[np.ndarray, tuple[str, ...]]]:
+    """Rows to draw: each a mosaic scaled from 0 to 1, and the colours that it runs through."""
+    raw, fitted, _, noise, residual = compare(posterior, data, aoi, frames, channel)
+    # One scale for raw and fitted images, which a hot or dead pixel cannot stretch.
+    if np.isfinite(fitted).any():
+        low = float(np.nanmin(fitted - 2 * noise))
+        # Frames without spots stay dark, instead of stretching their noise to white.
+        span = float(max(np.nanmax(fitted + 2 * noise) - low, 9 * np.nanmin(noise)))
+    else:
+        low, high = np.quantile(np.nan_to_num(raw), [0.005, 0.999]).tolist()
+        span = max(high - low, 1)
+    return {
+        "raw": (mosaic((raw - low) / span), GREYS),
+        "fitted": (mosaic((fitted - low) / span), GREYS),
+        "residual": (mosaic(0.5 + residual / (2 * RESIDUAL_LIMIT)), RESIDUAL_COLOURS),
     }
-    images, xy = data.pick(*index)
-    scene = Scene.of(means, xy, data.side)
-    spots = scene.spots()
-    fitted = spots + scene.background[:, None, None]
-    noise = (fitted * float(posterior["gain"]) + data.offset.variance).sqrt()
-    residual, used = residuals(images, fitted, data.offset)
-    raw = images.float() - data.offset.mean
-    # A pixel that is not used gives 0 / 0.
-    return Comparison(*(v.numpy() for v in (raw, fitted, spots, noise, residual / (noise * used))))
 
 
 def mosaic(images: np.ndarray) -> np.ndarray:

@@ -8,10 +8,10 @@ import torch
 import xarray as xr
 from scipy import special
 
-from spotfuse import __version__
 from spotfuse.files.netcdf import units
 from spotfuse.results.factors import GlobalFactor
 from spotfuse.results.images import CONCENTRATIONS, beta_limits, blocks, intervals
+from spotfuse.version import __version__
 
 if TYPE_CHECKING:
     from spotfuse.data import Dataset

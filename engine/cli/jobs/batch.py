@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from spotfuse.api.fit import Fit
 from spotfuse.cli.failures import one_line
 from spotfuse.cli.jobs import wording
 from spotfuse.cli.jobs.job import Job
@@ -16,7 +17,6 @@ from spotfuse.files import write_csv
 from spotfuse.files.atomic import refuse_existing, remove_partial
 from spotfuse.files.fit_file import GLOBALS
 from spotfuse.files.locking import locked
-from spotfuse.results import Fit
 from spotfuse.results.summary import format_number
 
 FIRST_COLUMNS = ["folder", "status", "converged", "images", "passes", "seconds"]

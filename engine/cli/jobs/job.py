@@ -11,12 +11,13 @@ import numpy as np
 import torch
 import typer
 
+from spotfuse.api.exporting import write_matlab
+from spotfuse.api.fit import RESULT_FILES, Fit, load_fit
 from spotfuse.cli.jobs import wording
 from spotfuse.cli.jobs.shards import load_shard, whole_view
 from spotfuse.data import Dataset
 from spotfuse.errors import InputError
 from spotfuse.files.atomic import refuse_existing, remove_partial
-from spotfuse.files.exporting import write_matlab
 from spotfuse.files.loading import find_data
 from spotfuse.files.locking import locked
 from spotfuse.inference import Fitter
@@ -24,8 +25,6 @@ from spotfuse.inference.checkpoint import remove_checkpoints
 from spotfuse.inference.progress import progress_bar
 from spotfuse.inference.ranks import Ranks
 from spotfuse.inference.settings import Settings
-from spotfuse.results import Fit, load_fit
-from spotfuse.results.fit import RESULT_FILES
 from spotfuse.results.posterior import COORDINATE_DIMS, coordinates, join_coordinates
 
 CHECKPOINT = "checkpoint"

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import h5py
 
+from spotfuse.api.fit import RESULT_FILES
 from spotfuse.cli.jobs.job import CHECKPOINT
 from spotfuse.errors import InputError
 from spotfuse.files.loading import find_data
-from spotfuse.results.fit import RESULT_FILES
 
 TABLE = "fits.csv"
 MOST_PARTS = 4

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from spotfuse.api.fit import Fit
 from spotfuse.data import Dataset
 from spotfuse.data.dataset import Index
 from spotfuse.errors import InputError
 from spotfuse.files import aoi_count, load
 from spotfuse.inference.ranks import Ranks
-from spotfuse.results import Fit
 
 
 def load_shard(source: Path, excluded: list[int], ranks: Ranks) -> Dataset:

@@ -4,9 +4,9 @@ import json
 
 import pandas as pd
 
+from spotfuse.api.fit import Fit
 from spotfuse.data import Dataset
 from spotfuse.files.fit_file import GLOBALS
-from spotfuse.results import Fit
 from spotfuse.results.summary import format_number
 
 _LEFT_OUT = {

@@ -70,7 +70,7 @@ def test_a_fit_on_the_gpu_resumes_to_the_same_bits():
         (STEP, 25, signal.SIGKILL, "checkpoint at pass 20"),
         (STEP, 25, signal.SIGINT, "checkpoint at pass 20"),
         ("os.replace", 2, signal.SIGKILL, "checkpoint at pass 10"),
-        ("spotfuse.results.fit.write_csv", 1, signal.SIGKILL, "checkpoint at pass 30"),
+        ("spotfuse.api.fit.write_csv", 1, signal.SIGKILL, "checkpoint at pass 30"),
         ("os.link", 6, signal.SIGKILL, "checkpoint at pass 30"),
         ("spotfuse.cli.jobs.job.remove_checkpoints", 1, signal.SIGKILL, "already holds this fit"),
     ],

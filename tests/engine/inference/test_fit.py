@@ -6,10 +6,10 @@ import torch
 
 import spotfuse
 from bench.scores import GLOBALS, change, elbo_per_image, interval, is_finite, scores
+from spotfuse.api.fit import Fit
 from spotfuse.errors import InputError
 from spotfuse.inference import Fitter
 from spotfuse.inference.evaluation import final_elbo
-from spotfuse.results import Fit
 
 
 @cache

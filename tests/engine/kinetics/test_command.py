@@ -7,9 +7,9 @@ import pytest
 from binding_records import chain_states, noisy_ratios, posterior
 
 from spotfuse import kinetics
+from spotfuse.api.fit import Fit
 from spotfuse.cli import main
 from spotfuse.files import save_posterior
-from spotfuse.results import Fit
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from matplotlib.backend_bases import KeyEvent, MouseEvent
 
 from spotfuse import Fit, InputError, plots, simulate
 from spotfuse.plots import selection
-from spotfuse.plots.figures import new_figure
 from spotfuse.plots.record import RecordView
+from spotfuse.style import new_figure
 
 DATA = tapqir_data(aoi_numbers=[7, 3, 9, 20, 21, 22], frame_numbers=range(101, 301))
 FIT = Fit(tapqir_posterior(DATA))

@@ -3,19 +3,17 @@
 import os
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import pandas as pd
 import torch
 import xarray as xr
 
+from spotfuse.data import Dataset
 from spotfuse.files import atomic_write, load_posterior, save_posterior, write_csv
 from spotfuse.files.atomic import refuse_existing
+from spotfuse.plots import write_report
 from spotfuse.results.posterior import with_level
 from spotfuse.results.summary import format_number, summarise
-
-if TYPE_CHECKING:
-    from spotfuse.data import Dataset
 
 RESULT_FILES = ("summary.csv", "report.html", "fit.nc")
 
@@ -57,7 +55,7 @@ class Fit:
         return summarise(self.posterior)
 
     def save(
-        self, folder: str | os.PathLike[str], data: "Dataset | None" = None, overwrite: bool = False
+        self, folder: str | os.PathLike[str], data: Dataset | None = None, overwrite: bool = False
     ) -> None:
         """Write summary.csv, report.html (given the data) and fit.nc, which marks the end."""
         summary, report, posterior = (Path(folder) / name for name in RESULT_FILES)
@@ -74,8 +72,6 @@ class Fit:
             if data is None:
                 report.unlink(missing_ok=True)  # it describes the fit that is being replaced
             else:
-                from spotfuse.plots import write_report
-
                 write_report(self, data, pending(report))
 
     def _extra_variables(self) -> dict[str, xr.Variable]:

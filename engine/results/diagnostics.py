@@ -8,17 +8,18 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import torch
 import xarray as xr
 
 from spotfuse.data import Dataset
-from spotfuse.plots.selection import Comparison, compare
+from spotfuse.data.dataset import Index
 from spotfuse.results.posterior import prior_settings
+from spotfuse.results.residuals import SCENE_VARIABLES, Scene, residuals
 
 SAMPLED_IMAGES, SAMPLED_PIXELS = 100_000, 400_000
 FEWEST_SPOTS = 20
 # Residuals past this many sds are faulty pixels or light that was not fitted, rather than noise.
 OUTLIER = 6.0
-Index = tuple[np.ndarray, np.ndarray, int]
 
 
 class Finding(NamedTuple):
@@ -26,6 +27,35 @@ class Finding(NamedTuple):
     headline: str
     advice: str
     channel: str | None = None
+
+
+class Comparison(NamedTuple):
+    """Images, (n, P, P), in counts above the mean offset. NaN where there is nothing to show."""
+
+    raw: np.ndarray
+    fitted: np.ndarray
+    spots: np.ndarray  # the fitted image without its background
+    noise: np.ndarray  # the sd that the model expects
+    residual: np.ndarray  # in units of that sd
+
+
+def compare(
+    posterior: xr.Dataset, data: Dataset, aoi: Index, frame: Index, channel: Index
+) -> Comparison:
+    """Raw and fitted images at these positions, which broadcast to (n,)."""
+    index = tuple(np.broadcast_arrays(aoi, frame, channel))
+    means = {
+        name: torch.tensor(posterior.variables[name].values[index]) for name in SCENE_VARIABLES
+    }
+    images, xy = data.pick(*index)
+    scene = Scene.of(means, xy, data.side)
+    spots = scene.spots()
+    fitted = spots + scene.background[:, None, None]
+    noise = (fitted * float(posterior["gain"]) + data.offset.variance).sqrt()
+    residual, used = residuals(images, fitted, data.offset)
+    raw = images.float() - data.offset.mean
+    # A pixel that is not used gives 0 / 0.
+    return Comparison(*(v.numpy() for v in (raw, fitted, spots, noise, residual / (noise * used))))
 
 
 def find_problems(posterior: xr.Dataset, data: Dataset) -> list[Finding]:

@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import pandas
+import torch
+import xarray
 
 from spotfuse.data import Dataset
 from spotfuse.data.arrays import spans
@@ -16,23 +19,29 @@ from spotfuse.files.loading import DATA_NAMES, find_data, is_netcdf, load
 from spotfuse.files.matching import as_fitted
 from spotfuse.files.netcdf import netcdf_kind
 from spotfuse.files.tables import write_csv
-from spotfuse.files.tapqir_data import tapqir_clock, write_archive, write_tapqir_data
-from spotfuse.files.tapqir_results import as_tensors, tapqir_params, tapqir_summary
-
-if TYPE_CHECKING:
-    import pandas
-    import xarray
-
-    from spotfuse.results import Fit
+from spotfuse.files.tapqir_data import tapqir_clock, tapqir_order, write_archive, write_tapqir_data
+from spotfuse.results import HasPosterior
+from spotfuse.results.summary import classification, finite_mean
 
 MAX_MATLAB_BYTES = 2**31  # of one variable in a version 5 MAT file
 _NEEDED = ("p_specific", "p_theta", "p_present", "call", "snr", "chi2", "on_target", "mask")
 _ROWS_AT_ONCE = 1 << 19
 _ESTIMATES = ("gain", "proximity", "lamda", "pi", "background", "height", "width", "x", "y")
+_ENDS = {"Mean": "", "LL": "_lower", "UL": "_upper"}
+_GLOBALS = ("gain", "proximity", "lamda", "pi")
+_SCORES = {
+    "MCC": "mcc",
+    "Recall": "recall",
+    "Precision": "precision",
+    "TN": "true_negatives",
+    "FP": "false_positives",
+    "FN": "false_negatives",
+    "TP": "true_positives",
+}
 
 
 def export(
-    source: "Fit | xarray.Dataset | Dataset | PathLike",
+    source: HasPosterior | xarray.Dataset | Dataset | PathLike,
     folder: PathLike,
     data: Dataset | PathLike | None = None,
     *,
@@ -79,7 +88,7 @@ def export(
     return [folder / name for name in names]
 
 
-def _resolve(source: Any, data: Any) -> "tuple[xarray.Dataset | None, Dataset | Path | None]":
+def _resolve(source: Any, data: Any) -> tuple[xarray.Dataset | None, Dataset | Path | None]:
     """The posterior, if there is one, and the data or where it is."""
     places = []
     if isinstance(source, str) or hasattr(source, "__fspath__"):
@@ -109,14 +118,14 @@ def _is_same_file(data: Dataset | Path | None, path: Path) -> bool:
 
 
 def write_matlab(
-    posterior: "xarray.Dataset", data: Dataset | None, path: PathLike, overwrite: bool = False
+    posterior: xarray.Dataset, data: Dataset | None, path: PathLike, overwrite: bool = False
 ) -> None:
     """cosmos_params.mat alone."""
     with atomic_write(path, overwrite) as temporary:
         _save_matlab(_params(posterior, data), temporary)
 
 
-def _params(posterior: "xarray.Dataset", data: Dataset | None) -> dict[str, Any]:
+def _params(posterior: xarray.Dataset, data: Dataset | None) -> dict[str, Any]:
     times = posterior["time"].values if "time" in posterior.variables else None
     clock = tapqir_clock(times, None if data is None else data.start_time)
     stamps = {key: value.numpy() for key, value in clock.items() if value is not None}
@@ -131,18 +140,16 @@ def _save_matlab(params: dict[str, Any], path: Path) -> None:
     savemat(path, params)
 
 
-def _write_results(
-    posterior: "xarray.Dataset", data: Dataset | None, paths: dict[str, Path]
-) -> None:
+def _write_results(posterior: xarray.Dataset, data: Dataset | None, paths: dict[str, Path]) -> None:
     params = _params(posterior, data)
     if "cosmos_params.mat" in paths:
         _save_matlab(params, paths["cosmos_params.mat"])
-    write_archive(as_tensors(params), paths["cosmos_params.tpqr"])
+    write_archive(_as_tensors(params), paths["cosmos_params.tpqr"])
     write_csv(tapqir_summary(posterior, params), paths["cosmos_summary.csv"])
     write_csv(_tidy(posterior), paths["p_specific.csv"], index=False)
 
 
-def _tidy(posterior: "xarray.Dataset") -> "Iterator[pandas.DataFrame]":
+def _tidy(posterior: xarray.Dataset) -> Iterator[pandas.DataFrame]:
     """One row per image, a run of AOIs at a time."""
     wanted = ("on_target", "time", "p_specific", "log_odds", "call")
     columns = [name for name in wanted if name in posterior.variables]
@@ -151,3 +158,78 @@ def _tidy(posterior: "xarray.Dataset") -> "Iterator[pandas.DataFrame]":
     for rows in spans(aois, _ROWS_AT_ONCE // int(np.prod(rest))):
         part = table.isel(aoi=rows).to_dataframe(["aoi", "frame", "channel"]).reset_index()
         yield part.astype({"on_target": "int8", "call": "Int8", "channel": "category"})
+
+
+def tapqir_params(posterior: xarray.Dataset) -> dict[str, Any]:
+    """The content of cosmos_params.tpqr, with the on-target AOIs first."""
+    on_target = posterior["on_target"].values.astype(bool)
+    order = tapqir_order(on_target)
+
+    def read(name: str) -> np.ndarray:
+        array = posterior.variables[name]
+        array = array.isel(aoi=order, missing_dims="ignore")
+        array = array.transpose("spot", "aoi", "frame", "channel", missing_dims="ignore")
+        return np.array(array.values, np.float64, order="C")
+
+    params: dict[str, Any] = {
+        name: {key: read(name + end) for key, end in _ENDS.items()}
+        for name in (*_GLOBALS, "background", "height", "width", "x", "y")
+    }
+    pi = params["pi"]
+    opposite = {"Mean": "Mean", "LL": "UL", "UL": "LL"}
+    params["pi"] = {key: np.stack([1 - pi[opposite[key]], pi[key]], -1) for key in pi}
+    specific = read("p_specific")
+    # Tapqir draws from z_probs, which NaN would stop: an image that was left out keeps the prior.
+    bound = np.where(np.isnan(specific), pi["Mean"], specific)
+    params |= {
+        "m_probs": read("p_present"),
+        "theta_probs": read("p_theta"),
+        "z_probs": np.stack([1 - bound, bound], -1) * on_target[order, None, None, None],
+        "z_map": (specific > 0.5).astype(np.int64),
+        "p_specific": specific,
+        "chi2": {"values": read("chi2")},
+    }
+    params["width"] |= {"vmin": 0.5, "vmax": 2.5}
+    for axis in "xy":
+        params[axis] |= {"vmin": -9, "vmax": 9}
+    params["height"] |= _plot_limits(params["height"]["Mean"][params["theta_probs"] > 0.5])
+    params["background"] |= _plot_limits(params["background"]["Mean"])
+    params["chi2"] |= _plot_limits(params["chi2"]["values"])
+    return params
+
+
+def _plot_limits(values: np.ndarray) -> dict[str, float]:
+    values = values[np.isfinite(values)]
+    top = float(np.percentile(values, 99)) if values.size else 1.0
+    return {"vmin": -0.03 * top, "vmax": 1.3 * top}
+
+
+def _as_tensors(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_tensors(item) for key, item in value.items()}
+    return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+
+
+def tapqir_summary(posterior: xarray.Dataset, params: dict[str, Any]) -> pandas.DataFrame:
+    """The content of cosmos_summary.csv. Masked AOIs enter none of its statistics."""
+
+    level = float(posterior.attrs.get("level", 0.95))
+    rows = {name: [params[name][key].tolist() for key in _ENDS] for name in _GLOBALS}
+    counted = posterior["on_target"].values.astype(bool) & posterior["mask"].values.astype(bool)
+    for channel, snr in enumerate(np.moveaxis(posterior["snr"].values[counted], -1, 0)):
+        rows[f"SNR_{channel}"] = [finite_mean(snr), None, None]
+    if "label" in posterior:
+        calls, labels = (posterior[name].values[counted] for name in ("call", "label"))
+        if scores := classification(calls, labels):
+            # Tapqir reports an undefined ratio as 0.
+            rows |= {
+                row: [np.nan_to_num(scores[n]).item(), None, None] for row, n in _SCORES.items()
+            }
+            rows["p(specific)"] = _call_interval(np.nan_to_num(scores["recall"]), level)
+    columns = ["Mean", *(f"{100 * level:g}% {end}" for end in ("LL", "UL"))]
+    return pandas.DataFrame(list(rows.values()), list(rows), columns, dtype=object)
+
+
+def _call_interval(recall: float, level: float) -> list[Any]:
+    """Median and narrowest interval of the 0 or 1 calls of the images that are labelled bound."""
+    return [float(recall > 0.5), float(recall >= level), float(recall > 1 - level)]

@@ -1,0 +1,1 @@
+"""What users call that draws on several of the layers below."""
