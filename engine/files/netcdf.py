@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from spotfuse.errors import InputError
 from spotfuse.files.atomic import PathLike, atomic_write
 from spotfuse.version import __version__
@@ -76,50 +74,15 @@ def new_netcdf(
     for name, variable in content.variables.items():
         if name in content.data_vars or name in _UNIT_OF:
             variable.attrs.setdefault("units", units(str(name)))
-    plain = [
-        name
-        for name, variable in content.variables.items()
-        if name in content.data_vars
-        and variable.dtype.kind == "f"
-        and all(dim in content.coords for dim in variable.dims)
-    ]
+    # `to_netcdf` would close the file before the caller had added its images block by block.
     with atomic_write(path, overwrite) as temporary, _PatientFile(temporary, "w+") as target:
         try:
             with h5netcdf.File(target, "w") as file:
-                content.drop_vars(plain).dump_to_store(H5NetCDFStore(file, mode="w"))
+                content.dump_to_store(H5NetCDFStore(file, mode="w"))
                 yield file
-            if not target.error:
-                _append(content, plain, target)
         finally:
             if target.error:
                 raise target.error
-
-
-def _append(content: "xarray.Dataset", names: list[Any], target: _PatientFile) -> None:
-    """Add float variables, whose dimensions exist, as NetCDF-4 lays them out in HDF5.
-
-    Through h5netcdf they would take most of the time that a small fit takes to save.
-    """
-    import h5py
-
-    labels = {str(n): set(v.dims) for n, v in content.coords.items() if n not in content.dims}
-    with h5py.File(target, "r+") as file:
-        scales = {dim: file[dim] for dim in content.dims if dim in content.coords}
-        numbers = {dim: scale.attrs["_Netcdf4Dimid"] for dim, scale in scales.items()}
-        for name in names:
-            variable = content.variables[name]
-            missing = np.full(1, np.nan, variable.dtype)
-            array = file.create_dataset(
-                name, data=variable.values, fillvalue=missing[0], track_order=True
-            )
-            for axis, dim in zip(array.dims, variable.dims, strict=True):
-                axis.attach_scale(scales[dim])
-            attrs = {**variable.attrs, "_FillValue": missing}
-            if variable.dims:
-                attrs["_Netcdf4Coordinates"] = np.array([numbers[d] for d in variable.dims], "i4")
-            if found := [label for label, dims in labels.items() if dims <= set(variable.dims)]:
-                attrs["coordinates"] = " ".join(found)
-            array.attrs.update(attrs)
 
 
 def signature(path: Path) -> bytes:
