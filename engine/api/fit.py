@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 import xarray as xr
 
-from spotfuse.data import Dataset
+from spotfuse.data.dataset import Images
 from spotfuse.files import atomic_write, load_posterior, save_posterior, write_csv
 from spotfuse.files.atomic import refuse_existing
 from spotfuse.plots import write_report
@@ -55,7 +55,7 @@ class Fit:
         return summarise(self.posterior)
 
     def save(
-        self, folder: str | os.PathLike[str], data: Dataset | None = None, overwrite: bool = False
+        self, folder: str | os.PathLike[str], data: Images | None = None, overwrite: bool = False
     ) -> None:
         """Write summary.csv, report.html (given the data) and fit.nc, which marks the end."""
         summary, report, posterior = (Path(folder) / name for name in RESULT_FILES)

@@ -3,8 +3,8 @@
 import copy
 import hashlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -154,6 +154,18 @@ class Dataset:
                 f"the offset is above the pixels: its lowest value is {self.offset.lowest:g} and "
                 f"the median pixel is {sample.median():g}; images must be raw, offset included"
             )
+
+
+class ImageSource(NamedTuple):
+    """As much of a fitted `Dataset` as a report needs, without its pixels in memory."""
+
+    name: str | None
+    side: int
+    offset: Offset
+    pick: Callable[[Index, Index, Index], tuple[Tensor, Tensor]]
+
+
+Images = Dataset | ImageSource
 
 
 def fingerprint(digests: Iterable[bytes], offset: Offset) -> str:

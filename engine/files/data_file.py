@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from spotfuse.data.arrays import blocks
 from spotfuse.data.dataset import Dataset, as_offset, check_shape
 from spotfuse.data.memory import require_memory
@@ -104,6 +106,21 @@ def read_data(path: Path, aois: slice) -> Dataset:
             priors=json.loads(content.attrs.get("priors", "null")),
             **fields,
         )
+
+
+def pick_data(path: Path, index: tuple[np.ndarray, ...]) -> list[np.ndarray]:
+    """Images and targets, each through h5py, which has far less to do per read than xarray."""
+    import h5py
+
+    places, found = [dict(zip(_IMAGE, at, strict=True)) for at in zip(*index, strict=True)], []
+    with open_netcdf(path, "data") as content, h5py.File(path, "r") as file:
+        for name, inner in (("images", _PIXELS[3:]), ("xy", ("axis",))):
+            array, dims = file[name], content[name].dims  # a rewritten file may be transposed
+            parts = [array[tuple(at.get(dim, slice(None)) for dim in dims)] for at in places]
+            stack = np.reshape(parts, (-1, *(content.sizes[dim] for dim in inner)))
+            in_order = tuple(dim for dim in dims if dim in inner) == inner
+            found.append(stack if in_order else stack.mT)
+    return found
 
 
 def _truth(content: "xarray.Dataset") -> "xarray.Dataset | None":

@@ -2,13 +2,18 @@
 
 from pathlib import Path
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from spotfuse.data import Dataset
+from spotfuse.data.dataset import Index
 from spotfuse.errors import InputError
 from spotfuse.files.atomic import PathLike
-from spotfuse.files.data_file import data_shape, read_data
+from spotfuse.files.data_file import data_shape, pick_data, read_data
 from spotfuse.files.netcdf import HDF5_SIGNATURE, signature
 from spotfuse.files.tapqir_config import read_config
-from spotfuse.files.tapqir_data import read_tapqir_data, tapqir_data_shape
+from spotfuse.files.tapqir_data import pick_tapqir_data, read_tapqir_data, tapqir_data_shape
 from spotfuse.files.torch_archive import ZIP_SIGNATURE
 
 DATA_NAMES = ("data.nc", "data.tpqr")
@@ -55,3 +60,10 @@ def image_shape(path: PathLike) -> tuple[int, ...]:
 
 def aoi_count(path: PathLike) -> int:
     return image_shape(path)[0]
+
+
+def pick_images(path: Path, aoi: Index, frame: Index, channel: Index) -> tuple[Tensor, Tensor]:
+    """`Dataset.pick` at (n,) positions, reading no other pixels from the file."""
+    read = pick_data if is_netcdf(path) else pick_tapqir_data
+    images, xy = read(path, tuple(np.broadcast_arrays(aoi, frame, channel)))
+    return torch.from_numpy(images.astype(np.float32)), torch.from_numpy(xy.astype(np.float32))

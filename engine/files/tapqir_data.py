@@ -75,6 +75,12 @@ def read_tapqir_data(path: Path, aois: slice) -> Dataset:
         )
 
 
+def pick_tapqir_data(path: Path, index: tuple[np.ndarray, ...]) -> list[np.ndarray]:
+    with reading(path, "data.tpqr"):
+        stored = _stored(path)
+        return [stored[name][index] for name in ("images", "xy")]
+
+
 def _read_labels(labels: Any, on_target: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
     """Tapqir labels either every AOI or the on-target ones."""
     if labels is None:

@@ -12,6 +12,7 @@ import xarray as xr
 
 from spotfuse import style
 from spotfuse.data import Dataset
+from spotfuse.data.dataset import Images
 from spotfuse.files import atomic_write
 from spotfuse.files.matching import as_fitted
 from spotfuse.plots import markup, selection
@@ -25,20 +26,21 @@ STRIP_FRAMES, WORST_AOIS, TRACE_STEPS = 14, 4, 240
 FACTS_SHOWN_ELSEWHERE = ("converged", "level", "passes", "settings")
 
 
-def diagnose(fit: HasPosterior, data: Dataset) -> list[Finding]:
+def diagnose(fit: HasPosterior, data: Images) -> list[Finding]:
     """The report's warnings, each with a `kind`, `headline`, `advice` and `channel`."""
-    as_fitted(data, fit.posterior, quick=True)
+    if isinstance(data, Dataset):
+        as_fitted(data, fit.posterior, quick=True)
     return find_problems(fit.posterior, data)
 
 
 def write_report(
-    fit: HasPosterior, data: Dataset, path: str | os.PathLike[str], overwrite: bool = False
+    fit: HasPosterior, data: Images, path: str | os.PathLike[str], overwrite: bool = False
 ) -> None:
     with atomic_write(path, overwrite) as temporary:
         temporary.write_text(render_report(fit, data), encoding="utf-8")
 
 
-def render_report(fit: HasPosterior, data: Dataset) -> str:
+def render_report(fit: HasPosterior, data: Images) -> str:
     posterior, findings = fit.posterior, diagnose(fit, data)
     channels = range(min(posterior.sizes["channel"], MOST_CHANNELS))
     page = Template(files("spotfuse.plots").joinpath("report.html").read_text(encoding="utf-8"))
@@ -110,7 +112,7 @@ def _rastergram(posterior: xr.Dataset, channel: int) -> str:
     return _heading(posterior, None, channel) + markup.raster_svg(raster) + note
 
 
-def _example(posterior: xr.Dataset, data: Dataset, channel: int) -> str:
+def _example(posterior: xr.Dataset, data: Images, channel: int) -> str:
     """A typical record, not the best: the median of those with binding, at its first event."""
     rows = selection.target_rows(posterior)
     bound = (posterior["call"].values[:, :, channel] == 1).sum(1)
@@ -124,7 +126,7 @@ def _example(posterior: xr.Dataset, data: Dataset, channel: int) -> str:
     return _heading(posterior, aoi, channel) + _strip(posterior, data, aoi, frames, channel)
 
 
-def _worst(posterior: xr.Dataset, data: Dataset) -> str:
+def _worst(posterior: xr.Dataset, data: Images) -> str:
     parts = []
     for aoi, channel, mean in selection.worst_aois(posterior, WORST_AOIS):
         chi2 = posterior["chi2"].values[aoi, :, channel]
@@ -134,7 +136,7 @@ def _worst(posterior: xr.Dataset, data: Dataset) -> str:
     return "".join(parts)
 
 
-def _strip(posterior: xr.Dataset, data: Dataset, aoi: int, frames: np.ndarray, channel: int) -> str:
+def _strip(posterior: xr.Dataset, data: Images, aoi: int, frames: np.ndarray, channel: int) -> str:
     rows = selection.pictures(posterior, data, aoi, frames, channel)
     pictures = {name: markup.png(row, colours, style.GAP) for name, (row, colours) in rows.items()}
     above = {"frame": [str(number) for number in posterior["frame"].values[frames]]}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 
-from spotfuse.data import Dataset
+from spotfuse.data.dataset import Images
 from spotfuse.errors import InputError
 from spotfuse.files.netcdf import units
 from spotfuse.results.diagnostics import compare
@@ -28,7 +28,7 @@ def locate(posterior: xr.Dataset, dim: str, label: int | str | None) -> int:
 
 
 def pictures(
-    posterior: xr.Dataset, data: Dataset, aoi: int, frames: np.ndarray, channel: int
+    posterior: xr.Dataset, data: Images, aoi: int, frames: np.ndarray, channel: int
 ) -> dict[str, tuple[np.ndarray, tuple[str, ...]]]:
     """Rows to draw: each a mosaic scaled from 0 to 1, and the colours that it runs through."""
     raw, fitted, _, noise, residual = compare(posterior, data, aoi, frames, channel)

@@ -11,8 +11,7 @@ import numpy as np
 import torch
 import xarray as xr
 
-from spotfuse.data import Dataset
-from spotfuse.data.dataset import Index
+from spotfuse.data.dataset import Images, Index
 from spotfuse.results.posterior import prior_settings
 from spotfuse.results.residuals import SCENE_VARIABLES, Scene, residuals
 
@@ -40,7 +39,7 @@ class Comparison(NamedTuple):
 
 
 def compare(
-    posterior: xr.Dataset, data: Dataset, aoi: Index, frame: Index, channel: Index
+    posterior: xr.Dataset, data: Images, aoi: Index, frame: Index, channel: Index
 ) -> Comparison:
     """Raw and fitted images at these positions, which broadcast to (n,)."""
     index = tuple(np.broadcast_arrays(aoi, frame, channel))
@@ -58,7 +57,7 @@ def compare(
     return Comparison(*(v.numpy() for v in (raw, fitted, spots, noise, residual / (noise * used))))
 
 
-def find_problems(posterior: xr.Dataset, data: Dataset) -> list[Finding]:
+def find_problems(posterior: xr.Dataset, data: Images) -> list[Finding]:
     findings = list(_unconverged(posterior))
     channels = posterior["channel"].values
     for channel, name in enumerate(channels):
@@ -76,7 +75,7 @@ def _unconverged(posterior: xr.Dataset) -> Iterator[Finding]:
         )
 
 
-def _check_channel(posterior: xr.Dataset, data: Dataset, channel: int) -> Iterator[Finding]:
+def _check_channel(posterior: xr.Dataset, data: Images, channel: int) -> Iterator[Finding]:
     aoi, frame = _sample(posterior, channel)
 
     def sampled(name: str) -> np.ndarray:

@@ -14,7 +14,7 @@ import typer
 from spotfuse.api.exporting import write_matlab
 from spotfuse.api.fit import RESULT_FILES, Fit, load_fit
 from spotfuse.cli.jobs import wording
-from spotfuse.cli.jobs.shards import load_shard, whole_view
+from spotfuse.cli.jobs.shards import load_shard, report_images
 from spotfuse.data import Dataset
 from spotfuse.errors import InputError
 from spotfuse.files.atomic import refuse_existing, remove_partial
@@ -70,13 +70,15 @@ class Job:
                     if earlier is not None:
                         self._finish(earlier, data, folder, replace=False)
                 return earlier, False
+            file = find_data(source).resolve()
             result = self._fit(data, folder, label)
-            result.posterior.attrs["data_path"] = str(find_data(source).resolve())
-            with self.ranks.together(), whole_view(data, result, self.ranks) as whole:
+            result.posterior.attrs["data_path"] = str(file)
+            with self.ranks.together():
                 if self.leads:
                     cut_short = (folder / SAVING).exists()
                     (folder / SAVING).touch()
-                    result.save(folder, whole, self.overwrite or cut_short)
+                    images = report_images(data, file, self.ranks)
+                    result.save(folder, images, self.overwrite or cut_short)
                     self._finish(result, data, folder, replace=self.overwrite)
         return result if self.leads else None, True
 

@@ -1,18 +1,15 @@
 """Each rank's run of AOIs, and a view of them all for rank 0's report."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from spotfuse.api.fit import Fit
 from spotfuse.data import Dataset
-from spotfuse.data.dataset import Index
+from spotfuse.data.dataset import ImageSource
 from spotfuse.errors import InputError
 from spotfuse.files import aoi_count, load
+from spotfuse.files.loading import pick_images
 from spotfuse.inference.ranks import Ranks
 
 
@@ -30,50 +27,7 @@ def load_shard(source: Path, excluded: list[int], ranks: Ranks) -> Dataset:
         return data.excluding(np.setdiff1d(excluded, elsewhere).astype(int).tolist())
 
 
-class _Gathered(Dataset):
-    """Stands for the whole data set on rank 0, fetching just the images that are asked for.
-
-    It knows the fit's fingerprint, which spares even a lone rank a second checksum.
-    """
-
-    def __init__(self, shard: Dataset, first: int, result: Fit, ranks: Ranks) -> None:
-        vars(self).update(vars(shard), aoi_numbers=result.posterior["aoi"].values)
-        self.shard, self.first, self.ranks = shard, first, ranks
-        self.known = result.posterior.attrs["fingerprint"]
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        return len(self.aoi_numbers), *self.shard.shape[1:]
-
-    def fingerprint(self) -> str:
-        return self.known
-
-    def pick(self, aoi: Index, frame: Index, channel: Index) -> tuple[Tensor, Tensor]:
-        index = np.stack(np.broadcast_arrays(aoi, frame, channel))
-        self.ranks.share(index)
-        places, *parts = zip(*self.answer(index), strict=True)
-        order = np.concatenate(places).argsort()
-        images, xy = (np.concatenate(each)[order] for each in parts)
-        return tuple(  # type: ignore[return-value]
-            torch.from_numpy(each.reshape(*index.shape[1:], *each.shape[1:]))
-            for each in (images, xy)
-        )
-
-    def answer(self, index: np.ndarray) -> list[tuple[np.ndarray, ...]]:
-        aoi, frame, channel = index.reshape(3, -1)
-        held = np.flatnonzero((aoi >= self.first) & (aoi < self.first + self.shard.shape[0]))
-        found = self.shard.pick(aoi[held] - self.first, frame[held], channel[held])
-        return self.ranks.collect((held, *(each.numpy() for each in found)))
-
-
-@contextmanager
-def whole_view(shard: Dataset, result: Fit, ranks: Ranks) -> Iterator[Dataset]:
-    """For rank 0 to read. The other ranks answer its requests until it leaves the block."""
-    view = _Gathered(shard, sum(ranks.share(shard.shape[0])[: ranks.rank]), result, ranks)
-    while ranks.rank and (index := ranks.share(None)[0]) is not None:
-        view.answer(index)
-    try:
-        yield view
-    finally:
-        if ranks.rank == 0:
-            ranks.share(None)
+def report_images(shard: Dataset, file: Path, ranks: Ranks) -> ImageSource:
+    """All the AOIs, for rank 0's report. With several ranks it reads what it shows from `file`."""
+    pick = shard.pick if ranks.size == 1 else partial(pick_images, file)
+    return ImageSource(shard.name, shard.side, shard.offset, pick)

@@ -10,7 +10,8 @@ from fitted import tapqir_posterior
 
 from spotfuse import Dataset, InputError, load, save, simulate
 from spotfuse.data import camera_offset
-from spotfuse.files import aoi_count, load_posterior, save_posterior
+from spotfuse.files import aoi_count, load_posterior, save_posterior, write_tapqir_data
+from spotfuse.files.loading import pick_images
 
 KEPT = Path(__file__).parents[2] / "data"
 ARRAYS = "images xy on_target mask labels aoi_numbers frame_numbers positions times start_time"
@@ -76,6 +77,20 @@ def test_xarray_sees_names_and_units_and_its_own_rewrite_loads(tmp_path):
     turned = content.transpose("frame", ...).drop_encoding()
     turned.to_netcdf(tmp_path / "b.nc", encoding={"images": {"zlib": True}})
     assert load(tmp_path / "b.nc").fingerprint() == data.fingerprint()
+
+
+@pytest.mark.parametrize("name", ["data.nc", "turned.nc", "data.tpqr"])
+@pytest.mark.parametrize("count", [0, 3])
+def test_images_picked_from_a_file_are_those_of_its_data(tmp_path, name, count):
+    save(data := full_data(), tmp_path)
+    write_tapqir_data(data, tmp_path)
+    xr.load_dataset(tmp_path / "data.nc").transpose().drop_encoding().to_netcdf(
+        tmp_path / "turned.nc"
+    )
+    index = np.array([2, 0, 2])[:count], np.array([1, 3, 0])[:count], 1
+    found, expected = pick_images(tmp_path / name, *index), load(tmp_path / name).pick(*index)
+    for one, other in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(one, other.float(), strict=True)
 
 
 def test_a_posterior_survives_saving(tmp_path):
