@@ -22,7 +22,7 @@ from bench.peer import environment, tapqir
 from bench.peer.guide import tapqir_guide
 from bench.workloads import TAPQIR_STEPS, count, seconds, some_images
 from spotfuse.files import write_tapqir_data
-from spotfuse.files.offsets import read_offset
+from spotfuse.files.tables import read_offset
 from spotfuse.files.tapqir_data import tapqir_order
 from spotfuse.inference.settings import choose_device, choose_priors
 

@@ -12,11 +12,11 @@ import xarray
 
 from spotfuse.data import Dataset
 from spotfuse.data.arrays import spans
+from spotfuse.data.dataset import as_fitted
 from spotfuse.errors import InputError
 from spotfuse.files.atomic import PathLike, atomic_write
 from spotfuse.files.fit_file import load_posterior
 from spotfuse.files.loading import DATA_NAMES, find_data, is_netcdf, load
-from spotfuse.files.matching import as_fitted
 from spotfuse.files.netcdf import netcdf_kind
 from spotfuse.files.tables import write_csv
 from spotfuse.files.tapqir_data import tapqir_clock, tapqir_order, write_archive, write_tapqir_data

@@ -2,15 +2,13 @@
 
 import gc
 import sys
-from importlib import import_module
 from typing import Annotated
 
 import typer
 
+from spotfuse.cli import analysis, data, extract, fit
 from spotfuse.cli.failures import INTERRUPTED, one_line
 from spotfuse.version import __version__
-
-COMMANDS = ("demo", "simulate", "extract", "info", "fit", "show", "kinetics", "export")
 
 
 def _print_version(wanted: bool) -> None:
@@ -36,8 +34,9 @@ def build_app() -> typer.Typer:
         rich_markup_mode=None,
     )
     app.callback()(_options)
-    for name in COMMANDS:
-        app.command(name)(getattr(import_module(f"spotfuse.cli.{name}"), name))
+    before = (fit.demo, data.simulate, extract.extract, data.info)
+    for command in (*before, fit.fit, analysis.show, analysis.kinetics, data.export):
+        app.command()(command)
     return app
 
 

@@ -113,8 +113,7 @@ def extract(
     from spotfuse.errors import InputError
     from spotfuse.extraction.api import check_picture_path
     from spotfuse.extraction.pipeline import run
-    from spotfuse.extraction.request import Request
-    from spotfuse.extraction.tapqir_folder import Switches, configured, tapqir_folder
+    from spotfuse.extraction.request import Request, Switches, configured, tapqir_folder
     from spotfuse.files import save
     from spotfuse.files.atomic import refuse_existing
 

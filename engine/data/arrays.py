@@ -1,6 +1,7 @@
-"""Other people's arrays as tensors, and pixels in their narrowest type."""
+"""Other people's arrays as tensors, pixels in their narrowest type, and their checksums."""
 
 import math
+import os
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -88,3 +89,44 @@ def _first_nan(images: Tensor) -> str:
     rows, frames = next(block for block in blocks(images) if not images[block].isfinite().all())
     row, frame = (~images[rows, frames].isfinite()).nonzero()[0, :2].tolist()
     return f"first at images[{rows.start + row}, {frames.start + frame}]"
+
+
+def require_memory(size: int, what: str, device: torch.device | None = None) -> None:
+    if device is not None and device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+    elif hasattr(os, "sysconf"):
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    else:
+        return
+    if size > total:
+        raise InputError(
+            f"{what} needs {size / 1e9:,.1f} GB of memory; there are {total / 1e9:.1f}"
+        )
+
+
+def row_checksums(array: Tensor) -> Tensor:
+    """int64 (aoi,) from (aoi, frame, ...), computed where the array lies and alike on any device.
+
+    Each is a sum of the array's 16-bit words times fixed odd weights, in wrapping integers, so a
+    change in any one word changes it. They detect accidents, not forgery.
+    """
+    sums = torch.zeros(len(array), dtype=torch.int64, device=array.device)
+    frame_weights = _weights(array.shape[1], array.device)
+    word_weights = None
+    for rows, frames in blocks(array):
+        words = signed(array)[rows, frames].flatten(2).contiguous()
+        words = words.view(torch.int16) if words.element_size() > 2 else words
+        if word_weights is None:
+            word_weights = _weights(words.shape[2], array.device).int()
+        per_frame = words.int().mul_(word_weights).sum(2, dtype=torch.int32)
+        sums[rows] += (per_frame * frame_weights[frames]).sum(1)
+    return sums
+
+
+def _weights(count: int, device: torch.device) -> Tensor:
+    """Odd and scattered. Fingerprints in saved fits depend on these constants."""
+    weights = torch.arange(1, count + 1, device=device)
+    for factor in (0x5851F42D4C957F2D, 0x2545F4914F6CDD1D):
+        weights = weights * factor
+        weights ^= weights >> 31
+    return weights | 1

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spotfuse.data.arrays import as_pixels, as_tensor, signed
-from spotfuse.data.checksums import row_checksums
+from spotfuse.data.arrays import as_pixels, as_tensor, row_checksums, signed
 from spotfuse.errors import InputError
 from spotfuse.kernels import Offset
 
@@ -22,6 +21,8 @@ Index = np.ndarray | int
 SIDES = range(5, 51)
 MAX_IMAGES = 2**31 - 1
 _PER_AOI = ("images", "xy", "on_target", "mask", "labels", "aoi_numbers", "positions")
+# Past this many pixels a checksum takes longer than a picture should.
+QUICK_PIXELS = 2**30
 
 
 class Dataset:
@@ -260,3 +261,24 @@ def _channel_names(names: Sequence[str] | None, count: int) -> tuple[str, ...]:
     if not len(names) == len(set(names)) == count:
         raise InputError(f"channels must be {count} distinct names, not {names}")
     return names
+
+
+def as_fitted(data: Dataset, posterior: "xarray.Dataset", quick: bool = False) -> Dataset:
+    """The data with the fit's mask. Any other data is refused.
+
+    With `quick`, large data is known by its shape and AOI numbers alone.
+    """
+    refusal, shape = "these are not the data that were fitted", posterior["p_specific"].shape
+    if data.shape != shape:
+        raise InputError(
+            f"{refusal}: they have {data.shape} AOIs, frames and channels, and the fit has {shape}"
+        )
+    fitted = copy.copy(data)
+    fitted.mask = torch.tensor(posterior["mask"].values, device=data.mask.device).bool()
+    known = posterior.attrs.get("fingerprint")
+    same = np.array_equal(data.aoi_numbers, posterior["aoi"].values)
+    if same and known and not (quick and math.prod(shape) * data.side**2 > QUICK_PIXELS):
+        same = any(each.fingerprint() == known for each in (fitted, data))
+    if not same:
+        raise InputError(f"{refusal}: their pixels, targets, AOIs or offset differ")
+    return fitted

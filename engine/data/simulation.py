@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spotfuse.data.arrays import as_tensor, blocks, spans
+from spotfuse.data.arrays import as_tensor, blocks, require_memory, spans
 from spotfuse.data.dataset import Dataset, as_offset, check_shape
-from spotfuse.data.memory import require_memory
 from spotfuse.errors import InputError
 from spotfuse.kernels import Offset
 from spotfuse.kernels.blocks import block_pixels

@@ -10,8 +10,7 @@ from typing import Any
 from spotfuse.data import Dataset
 from spotfuse.errors import InputError
 from spotfuse.extraction.pipeline import run
-from spotfuse.extraction.request import Request
-from spotfuse.extraction.tapqir_folder import Switches, configured, tapqir_folder
+from spotfuse.extraction.request import Request, Switches, configured, tapqir_folder
 from spotfuse.files.atomic import refuse_existing
 from spotfuse.kernels import Offset
 

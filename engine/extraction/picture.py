@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from spotfuse.extraction.cropping import FIELD_FRAMES
-from spotfuse.extraction.record import Extraction
+from spotfuse.extraction.pipeline import Extraction
 from spotfuse.files import atomic_write
 
 TARGET, CONTROL, DARK, DROPPED, EXCLUDED = "#F0B400", "#56B4E9", "#009E73", "#FF3B30", "#E879D0"

@@ -2,28 +2,44 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from spotfuse.data import Dataset
+from spotfuse.data import Dataset, check_offset, screen
+from spotfuse.data.arrays import require_memory
 from spotfuse.data.dataset import as_offset, check_shape
-from spotfuse.data.memory import require_memory
+from spotfuse.data.screening import MAX_SHARE_BELOW_OFFSET
 from spotfuse.errors import InputError
 from spotfuse.extraction.cropping import FIELD_FRAMES, Crops, crop_movie
 from spotfuse.extraction.drift import read_drift
 from spotfuse.extraction.frames import Movie, select_frames
 from spotfuse.extraction.histogram import Box, DarkPixels
-from spotfuse.extraction.labels import UNKNOWN, read_labels
+from spotfuse.extraction.imscroll import UNKNOWN, read_labels
 from spotfuse.extraction.locations import Locations, read_locations
 from spotfuse.extraction.movies import open_movies
-from spotfuse.extraction.offset_checks import check_against_pixels, check_box_is_clear
-from spotfuse.extraction.record import Extraction
 from spotfuse.extraction.request import Request, as_list, per_channel
 
 DEFAULT_SIDE = 14
 _POSITION_BYTES = 64  # per image: the target in the field and in its crop, and the crop's corner
+_SAMPLED_IMAGES = 2000
+
+
+@dataclass(frozen=True)
+class Extraction:
+    """What an extraction saw, beside the data that it made."""
+
+    data: Dataset
+    notes: list[str]  # what the user should know, such as which AOIs were dropped and why
+    numbers: np.ndarray  # (listed AOI,)
+    kept: np.ndarray  # (listed AOI,): False where dropped
+    centres: np.ndarray  # (listed AOI, channel, 2): where each lies in `fields`
+    fields: list[np.ndarray]  # per channel: the mean of the first frames
+    shifts: np.ndarray  # (frame, channel, 2): the drift
+    box: Box | None
+    dark_means: list[np.ndarray]  # per channel or dark movie: the mean of each frame
 
 
 def run(request: Request) -> Extraction:
@@ -209,3 +225,34 @@ def _check_finite(images: np.ndarray, numbers: np.ndarray, frames: range) -> Non
         if not (finite := np.isfinite(crops)).all():
             frame = frames[np.argwhere(~finite)[0, 0]] + 1
             raise InputError(f"AOI {number} has NaN or infinite pixels in frame {frame}")
+
+
+def check_against_pixels(data: Dataset) -> list[str]:
+    """Refuse now what a fit would refuse later, and return the lesser doubts."""
+    offset, used = data.offset, data.mask.numpy()
+    rows = np.flatnonzero(used)
+    count = len(rows) * data.shape[1]
+    picks = np.random.default_rng(0).choice(count, min(count, _SAMPLED_IMAGES), replace=False)
+    sample = data.images.numpy()[rows[picks // data.shape[1]], picks % data.shape[1]]
+    doubts = []
+    spread = offset.variance**0.5
+    for channel, name in enumerate(data.channels):
+        level = sample[:, channel].mean(dtype=float)
+        comparison = f"its mean is {offset.mean:.1f}, and that of the AOIs in {name} is {level:.1f}"
+        if level < offset.mean - spread and np.median(sample[:, channel]) > offset.lowest:
+            raise InputError(f"the offset is above the pixels: {comparison}")
+        if level < offset.mean + spread / 2:
+            doubts.append(f"the offset may have been measured in the light: {comparison}")
+    if (sample <= offset.lowest).mean() > MAX_SHARE_BELOW_OFFSET / 2:  # then pay for a full count
+        counts = screen(data.images, offset).counts
+        check_offset({name: per_aoi[data.mask] for name, per_aoi in counts.items()})
+    return doubts
+
+
+def check_box_is_clear(box: Box, crops: Crops, numbers: np.ndarray) -> list[str]:
+    """AOIs lie in the lit field, so a dark box should meet none."""
+    corners, start = crops.corners[:, 0], np.array([box.x, box.y])
+    meets = ((corners > start - crops.side) & (corners < start + box.size)).all(-1).any(-1)
+    if not meets.any():
+        return []
+    return [f"the dark box overlaps AOI {numbers[meets][0]}, so it may not be dark"]

@@ -1,16 +1,22 @@
-"""What to extract."""
+"""What to extract: the caller's arguments, and what a Tapqir folder's config.yaml adds to them."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any
+from pathlib import Path, PureWindowsPath
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from spotfuse.data.dataset import SIDES
 from spotfuse.errors import InputError
+from spotfuse.extraction.columns import is_path
 from spotfuse.extraction.imscroll import AXES
+from spotfuse.files.tapqir_config import read_config
+
+_BOX_DEFAULTS = {"offset-x": 10, "offset-y": 10, "offset-P": 30}
+_LOCAL_DEPTH = 4  # how many trailing parts of a stale path are looked for in the folder
 
 
 @dataclass(frozen=True)
@@ -82,3 +88,107 @@ def per_channel(items: list[Any], count: int, what: str) -> list[Any]:
 
 def _is_row(item: Any) -> bool:
     return isinstance(item, list | tuple | np.ndarray) and all(map(np.isscalar, item))
+
+
+class Switches(NamedTuple):
+    """Tapqir's options that act on its config.yaml. None where they are not given."""
+
+    box: tuple[int | None, ...] = (None, None, None)  # x, y, size
+    frame_range: bool | None = None
+    use_offtarget: bool | None = None
+    num_channels: int | None = None
+    labels: bool | None = None
+
+
+def tapqir_folder(movie: Any) -> Path | None:
+    """The Tapqir folder that `movie` names, directly or through its config.yaml."""
+    sources = movie if isinstance(movie, list | tuple) else [movie]
+    if len(sources) != 1 or not is_path(sources[0]):
+        return None
+    path = Path(sources[0])
+    if path.name == "config.yaml":
+        return path.absolute().parent.parent if path.absolute().parent.name == ".tapqir" else None
+    return path if (path / ".tapqir" / "config.yaml").is_file() else None
+
+
+def configured(request: Request, folder: Path | None, switches: Switches) -> Request:
+    """The request's own settings win, then the switches, then the folder's config.yaml."""
+    config = {} if folder is None else read_config(folder)
+    if config is None:
+        raise InputError(f"name a movie, or a Tapqir folder: {folder} has no .tapqir/config.yaml")
+    given = {
+        **dict(zip(_BOX_DEFAULTS, switches.box, strict=True)),
+        "frame-range": switches.frame_range,
+        "use-offtarget": switches.use_offtarget,
+        "num-channels": switches.num_channels,
+        "labels": switches.labels,
+    }
+    config = {k: v for k, v in [*config.items(), *given.items()] if v is not None}
+    box_in_parts = any(part is not None for part in switches.box)
+    if box_in_parts and request.offset_box is not None:
+        raise InputError("give --offset-box or --offset-x, --offset-y and --offset-P, not both")
+    if box_in_parts or (folder and not request.offset_sources):
+        box = [config.get(key, default) for key, default in _BOX_DEFAULTS.items()]
+        request = replace(request, offset_box=box)
+    if folder:
+        request = _fill(request, config, folder)
+    request = replace(request, channel_count=switches.num_channels)
+    if switches.frame_range is False:
+        request = replace(request, frame_start=None, frame_end=None)
+    if switches.use_offtarget is False:
+        request = replace(request, controls=None, control_labels=None)
+    return request
+
+
+def _fill(request: Request, config: dict[str, Any], folder: Path) -> Request:
+    channels = config["channels"]
+    count = config.get("num-channels") or len(channels)
+    if channels and not (isinstance(count, int) and 0 < count <= len(channels)):
+        raise InputError(f"the config in {folder} lists {len(channels)} channels, not {count!r}")
+    channels = channels[:count] if channels else []
+
+    def paths(key: str, partly: bool = False) -> list[Path | None] | None:
+        found = [_locate(entry[key], folder) if entry.get(key) else None for entry in channels]
+        if len(set(found)) < len({str(entry.get(key) or None) for entry in channels}):
+            raise InputError(f"the config in {folder} has {key} paths that no longer exist")
+        if any(found) and not all(found) and not partly:
+            raise InputError(
+                f"the config in {folder} has no {key} for channel {found.index(None) + 1}"
+            )
+        return found if any(found) else None
+
+    def labels(key: str) -> list[Path | None] | None:
+        """Labels that are switched off are still taken, if they are there."""
+        found = paths(key, partly=True) or []
+        found = [p if p and (config.get("labels") or p.exists()) else None for p in found]
+        return found if any(found) else None
+
+    names = [str(entry["name"]) for entry in channels if entry.get("name")]
+    controls = request.controls is None and config.get("use-offtarget") is not False
+    ranged = config.get("frame-range")
+    stored = {
+        "movie": paths("glimpse-folder") or folder,
+        "aois": paths("ontarget-aoiinfo"),
+        "controls": paths("offtarget-aoiinfo") if controls else None,
+        "drift": paths("driftlist"),
+        "side": config.get("P"),
+        "bin_size": config.get("bin-size"),
+        "frame_start": config.get("frame-start") if ranged else None,
+        "frame_end": config.get("frame-end") if ranged else None,
+        "channels": names if names and len(set(names)) == len(channels) else None,
+        "name": config.get("dataset"),
+        # Labels go by AOI number, so they belong to the configured lists alone.
+        "labels": labels("ontarget-labels") if request.aois is None else None,
+        "priors": config["priors"],
+    }
+    if stored["controls"]:
+        stored["control_labels"] = labels("offtarget-labels")
+    return replace(request, **{k: v for k, v in stored.items() if getattr(request, k) is None})
+
+
+def _locate(text: Any, folder: Path) -> Path:
+    """Tapqir stores absolute paths, which go stale when the folder is copied elsewhere."""
+    path = folder / Path(str(text)).expanduser()
+    parts = PureWindowsPath(str(text)).parts  # splits at either kind of slash
+    moved = [folder.joinpath(*parts[-n:]) for n in range(min(len(parts), _LOCAL_DEPTH), 0, -1)]
+    return next((candidate for candidate in (path, *moved) if candidate.exists()), path)

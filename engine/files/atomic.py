@@ -1,14 +1,19 @@
-"""Writes that either finish or leave the old file as it was."""
+"""Writes that either finish or leave the old file as it was, one command at a time in a folder."""
 
+import errno
 import os
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from spotfuse.errors import InputError
 
 PathLike = str | os.PathLike[str]
+LOCK = ".spotfuse.lock"
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as on some cluster file systems
 
 
 def refuse_existing(path: PathLike, overwrite: bool = False) -> None:
@@ -73,3 +78,29 @@ def _sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make the folder and hold it, which also shows that it can be written to."""
+    new = not os.path.lexists(folder)
+    # Never a soft lock: one that a killed job left would refuse the command that resumes it.
+    lock = FileLock(folder / LOCK, blocking=False, fallback_to_soft=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"another spotfuse command is writing to {folder}") from None
+    except OSError as error:
+        cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        if error.errno not in _NO_LOCKS:
+            raise InputError(f"cannot write to {folder}: {cause}") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            (folder / LOCK).unlink()
+        lock.release()
+        if new:
+            with suppress(OSError):  # it holds results or checkpoints
+                folder.rmdir()

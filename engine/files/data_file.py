@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from spotfuse.data.arrays import blocks
+from spotfuse.data.arrays import blocks, require_memory
 from spotfuse.data.dataset import Dataset, as_offset, check_shape
-from spotfuse.data.memory import require_memory
 from spotfuse.errors import InputError
 from spotfuse.files.atomic import PathLike
 from spotfuse.files.netcdf import new_netcdf, open_netcdf, units

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from spotfuse.data.memory import require_memory
+from spotfuse.data.arrays import require_memory
 from spotfuse.errors import InputError
 from spotfuse.files.atomic import PathLike
 from spotfuse.files.netcdf import STAMP, new_netcdf, open_netcdf

@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from spotfuse.data import camera_offset
+from spotfuse.data.dataset import as_offset
 from spotfuse.errors import InputError
 from spotfuse.files.atomic import PathLike, atomic_write
+from spotfuse.kernels import Offset
 
 if TYPE_CHECKING:
     import pandas
@@ -21,6 +24,11 @@ _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.ASCII)
 _COMMENT = re.compile(r"#(?!n/a$|[a-z/0]+[!?]$)")  # but not a spreadsheet's #DIV/0!
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 reads in two ways
+_HEADINGS = {
+    "value": ("values", "sample", "samples", "intensity", "offset", "offset_samples"),
+    "weight": ("weights", "count", "counts", "frequency", "probability", "offset_weights"),
+}
+_ALIASES = {alias: name for name, others in _HEADINGS.items() for alias in others}
 
 
 def read_table(
@@ -169,3 +177,24 @@ def _as_text(cell: Any) -> Any:
     text = cell.replace("\r", "\n")  # which is quoted, so that it cannot start another row
     risky = text.lstrip().startswith(tuple("=+-@")) and not _NUMBER.fullmatch(text)
     return f"'{text}" if risky else text
+
+
+def read_offset(text: str) -> Offset:
+    """A number, the word `camera`, or the path of a histogram with the columns value and weight."""
+    if text.lower() == "camera":
+        return camera_offset()
+    try:
+        constant = float(text)
+    except ValueError:
+        return _read_histogram(text)
+    return as_offset(constant)
+
+
+def _read_histogram(path: str) -> Offset:
+    try:
+        table = read_table(path, tuple(_HEADINGS), aliases=_ALIASES)
+    except InputError:
+        table = read_table(path, tuple(_HEADINGS), aliases=_ALIASES, headless=True)
+        if (table["value"][1:] <= table["value"][:-1]).any():  # the columns may be swapped
+            raise
+    return as_offset(table["value"], table["weight"])

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from spotfuse.data.arrays import PIXEL_TYPES, as_tensor
+from spotfuse.data.arrays import PIXEL_TYPES, as_tensor, require_memory
 from spotfuse.data.dataset import Dataset, as_offset, check_shape
-from spotfuse.data.memory import require_memory
 from spotfuse.errors import InputError
 from spotfuse.files.atomic import PathLike, atomic_write, refuse_existing
 from spotfuse.files.netcdf import reading

@@ -1,6 +1,7 @@
 """Read a `torch.save` archive as NumPy arrays, without running anything that it names.
 
-`torch.load(weights_only=True)` can admit Tapqir's labels only through a process-wide allow-list.
+`torch.load(weights_only=True, mmap=True)` cannot map a file larger than memory, and reads past the
+end of a short record without a word. It also needs a process-wide allow-list for Tapqir's labels.
 Here each name that a pickle may ask for is answered by a function of ours, and tensors become
 views of the mapped file, so only the AOIs in use are ever read.
 """

@@ -9,8 +9,8 @@ import xarray as xr
 
 from spotfuse import style
 from spotfuse.data import Dataset
+from spotfuse.data.dataset import as_fitted
 from spotfuse.errors import InputError
-from spotfuse.files.matching import as_fitted
 from spotfuse.plots import selection
 from spotfuse.results import HasPosterior
 from spotfuse.style import PLAIN, new_figure

@@ -6,8 +6,8 @@ import numpy as np
 
 from spotfuse import style
 from spotfuse.data import Dataset
+from spotfuse.data.dataset import as_fitted
 from spotfuse.errors import InputError
-from spotfuse.files.matching import as_fitted
 from spotfuse.plots import selection
 from spotfuse.plots.figures import STRIP_FRAMES, draw_strip
 from spotfuse.results import HasPosterior

@@ -12,9 +12,8 @@ import xarray as xr
 
 from spotfuse import style
 from spotfuse.data import Dataset
-from spotfuse.data.dataset import Images
+from spotfuse.data.dataset import Images, as_fitted
 from spotfuse.files import atomic_write
-from spotfuse.files.matching import as_fitted
 from spotfuse.plots import markup, selection
 from spotfuse.results import HasPosterior
 from spotfuse.results.diagnostics import Finding, find_problems

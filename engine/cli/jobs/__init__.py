@@ -2,6 +2,6 @@
 
 from spotfuse.cli.jobs.batch import fit_many
 from spotfuse.cli.jobs.job import Job, fit_one
-from spotfuse.cli.jobs.launch import launched
+from spotfuse.cli.jobs.shards import launched
 
 __all__ = ["Job", "fit_many", "fit_one", "launched"]

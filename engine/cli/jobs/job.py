@@ -17,9 +17,8 @@ from spotfuse.cli.jobs import wording
 from spotfuse.cli.jobs.shards import load_shard, report_images
 from spotfuse.data import Dataset
 from spotfuse.errors import InputError
-from spotfuse.files.atomic import refuse_existing, remove_partial
+from spotfuse.files.atomic import locked, refuse_existing, remove_partial
 from spotfuse.files.loading import find_data
-from spotfuse.files.locking import locked
 from spotfuse.inference import Fitter
 from spotfuse.inference.checkpoint import remove_checkpoints
 from spotfuse.inference.progress import progress_bar

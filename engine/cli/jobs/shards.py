@@ -1,9 +1,15 @@
-"""Each rank's run of AOIs, and a view of them all for rank 0's report."""
+"""Join the other ranks, when started by torchrun, and take a run of AOIs each."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
+import torch.distributed as distributed
+import typer
 
 from spotfuse.data import Dataset
 from spotfuse.data.dataset import ImageSource
@@ -11,6 +17,42 @@ from spotfuse.errors import InputError
 from spotfuse.files import aoi_count, load
 from spotfuse.files.loading import pick_images
 from spotfuse.inference.ranks import Ranks
+from spotfuse.inference.settings import choose_device
+
+
+@contextmanager
+def launched(requested: str | None) -> Iterator[tuple[torch.device, Ranks]]:
+    device = choose_device(requested)
+    if requested == "cuda" and device.type != "cuda":
+        raise InputError("--cuda needs Triton and a GPU that it supports; use --cpu")
+    if "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield device, Ranks(sharded=False)
+        return
+    backend = "gloo"
+    if device.type == "cuda":
+        cards = torch.cuda.device_count()
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % cards)
+        torch.cuda.set_device(device)
+        # NCCL refuses two ranks on one card. Results are gathered on the host either way.
+        if (
+            int(os.environ.get("LOCAL_WORLD_SIZE", "1")) <= cards
+            and distributed.is_nccl_available()
+        ):
+            backend = "cpu:gloo,cuda:nccl"
+    distributed.init_process_group(backend)
+    ranks, status = Ranks(sharded=True), 0
+    try:
+        yield device, ranks
+    except InputError as error:  # every rank has it, and one says so
+        if ranks.rank == 0:
+            typer.echo(f"error: {error}", err=True)
+        status = 1
+    except typer.Exit as stop:
+        status = stop.exit_code
+    ranks.share(None)  # torchrun would end rank 0 as soon as another had failed
+    distributed.destroy_process_group()
+    if status:
+        raise typer.Exit(status)
 
 
 def load_shard(source: Path, excluded: list[int], ranks: Ranks) -> Dataset:

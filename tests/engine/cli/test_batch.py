@@ -6,7 +6,7 @@ import pytest
 from jobs import assert_same_bits, command, contents
 
 from spotfuse import Fitter, load_fit, save, simulate
-from spotfuse.cli.jobs.naming import folder_names
+from spotfuse.cli.jobs.batch import folder_names
 from spotfuse.files import write_tapqir_data
 
 OPTIONS = "--cpu --passes 6 --out out"

@@ -17,7 +17,7 @@ import spotfuse
 from spotfuse import Fitter, fit, load_fit, save, simulate
 from spotfuse.cli.parsing import parse_numbers, parse_size
 from spotfuse.files import write_tapqir_data
-from spotfuse.files.locking import locked
+from spotfuse.files.atomic import locked
 
 DATA = simulate(2, 2, 60, seed=6)
 FIT = "fit data.nc --cpu --passes 12 --out out"

@@ -5,7 +5,7 @@ import pytest
 
 from spotfuse import InputError
 from spotfuse.files import read_table, write_csv
-from spotfuse.files.offsets import read_offset
+from spotfuse.files.tables import read_offset
 
 
 def saved(folder, text):

@@ -1,9 +1,9 @@
-"""spotfuse simulate"""
+"""spotfuse simulate, info and export"""
 
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option, echo
+from typer import Argument, Option, echo
 
 
 def simulate(
@@ -36,7 +36,7 @@ def simulate(
     """Draw a data set from the cosmos model, and keep the truth with it."""
     from spotfuse import data, files
     from spotfuse.files.atomic import refuse_existing
-    from spotfuse.files.offsets import read_offset
+    from spotfuse.files.tables import read_offset
 
     out = out / "data.nc" if out.is_dir() or not out.suffix else out
     refuse_existing(out, overwrite)
@@ -64,3 +64,36 @@ def simulate(
     write = files.write_tapqir_data if out.suffix.lower() == ".tpqr" else files.save
     write(simulated, out, overwrite)
     echo(f"wrote {out}: {aois} on-target and {controls} control AOIs, {frames} frames")
+
+
+def info(
+    paths: Annotated[
+        list[Path],
+        Argument(help="data.nc, fit.nc, data.tpqr, cosmos_params.tpqr or a folder of them."),
+    ],
+) -> None:
+    """Describe data and results files, and what a fit would leave out."""
+    from spotfuse.files.describing import describe
+
+    for path in paths:
+        for line in describe(path):
+            echo(line)
+
+
+def export(
+    source: Annotated[Path, Argument(help="A fit's folder or fit.nc, or a data file.")],
+    out: Annotated[
+        Path | None, Option(help="Folder to write to.  [default: tapqir/ beside SOURCE]")
+    ] = None,
+    data: Annotated[Path | None, Option(help="The fit's data, if it has moved.")] = None,
+    matlab: Annotated[bool, Option("--matlab", help="Also write cosmos_params.mat.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace existing files.")] = False,
+) -> None:
+    """Write a fit or a data set as Tapqir's files, and p(specific) as a tidy CSV."""
+    from spotfuse.api import exporting
+
+    out = out or (source if source.is_dir() else source.parent) / "tapqir"
+    for path in exporting.export(source, out, data, matlab=matlab, overwrite=overwrite):
+        echo(f"wrote {path}")
+    if not (out / "data.tpqr").exists():
+        echo("no data.tpqr: the fit's data was not found; give it with --data", err=True)
