@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 import typer
 
+from spotfuse.errors import InputError
+
 INTERRUPTED = 130
 # torch reports a failed allocation as a RuntimeError in one of these wordings.
 _NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
@@ -14,7 +16,7 @@ _NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "ba
 
 def one_line(error: BaseException) -> str | None:
     """The cause of an error that a user can put right, or None for a fault of ours."""
-    if isinstance(error, ValueError | OSError):
+    if isinstance(error, InputError | OSError):
         return str(error)
     if isinstance(error, MemoryError) or (
         isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)

@@ -41,6 +41,8 @@ def atomic_write(path: PathLike, overwrite: bool = False) -> Iterator[Path]:
             refuse_existing(path, overwrite)
             os.replace(temporary, target)
         _sync_folder(target.parent)
+    except UnicodeEncodeError as error:  # from a command line or a path in another encoding
+        raise InputError(f"cannot store the name {error.object[:80]!a}: it is not UTF-8") from None
     except (OSError, RuntimeError) as error:
         # torch fails again while closing, which hides a full disk behind its own words.
         cause: BaseException | None = error

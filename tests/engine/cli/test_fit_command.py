@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import subprocess
@@ -134,6 +135,17 @@ def test_bad_options_are_refused_in_a_line_before_the_fit(options, cause, monkey
     assert os.listdir() == ["data.nc"]
 
 
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks_is_still_written_to(code, monkeypatch):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
+    with locked(Path("out")):
+        Path("out/result").touch()
+    assert os.listdir("out") == ["result"]
+
+
 def test_a_second_command_on_the_folder_is_refused():
     with locked(Path("out")):
         assert spawn(command, FIT) == [1]
@@ -147,6 +159,12 @@ def test_a_second_command_on_the_folder_is_refused():
 def test_running_out_of_memory_is_one_line(allocate, monkeypatch):
     monkeypatch.setattr(Fitter, "step", allocate)
     assert command(FIT).startswith("error: out of memory; ")
+
+
+def test_a_fault_of_ours_keeps_its_traceback(monkeypatch):
+    monkeypatch.setattr(Fitter, "step", lambda _: np.ones(2) + np.ones(3))
+    with pytest.raises(ValueError, match="broadcast"):
+        command(FIT)
 
 
 def test_the_demo_prints_truth_beside_estimate_and_can_keep_its_files(capsys):

@@ -27,6 +27,14 @@ def test_nothing_is_replaced_unasked_even_if_it_appears_meanwhile(tmp_path):
     assert path.read_text() == "ours" and os.listdir(path.parent) == ["a.txt"]
 
 
+def test_a_name_that_is_not_utf8_is_bad_input(tmp_path):
+    data = tapqir_data().select(slice(1))
+    data.name = "run\udcff"
+    with pytest.raises(InputError, match="not UTF-8"):
+        save(data, tmp_path)
+    assert not os.listdir(tmp_path)
+
+
 @pytest.mark.parametrize("room", [100, 20_000, 150_000])
 def test_a_full_disk_is_a_plain_error_and_leaves_the_last_good_files(tmp_path, room):
     resource = pytest.importorskip("resource")
