@@ -34,33 +34,16 @@ def simulate(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing file.")] = False,
 ) -> None:
     """Draw a data set from the cosmos model, and keep the truth with it."""
+    given = dict(locals())  # the options, which `data.simulate` names alike
+    del given["out"], given["cuda"], given["overwrite"]
     from spotfuse import data, files
     from spotfuse.files.atomic import refuse_existing
     from spotfuse.files.tables import read_offset
 
     out = out / "data.nc" if out.is_dir() or not out.suffix else out
     refuse_existing(out, overwrite)
-    simulated = data.simulate(
-        aois=aois,
-        controls=controls,
-        frames=frames,
-        channels=channels,
-        side=side,
-        spots=spots,
-        height=height,
-        height_cv=height_cv,
-        width=width,
-        background=background,
-        gain=gain,
-        offset=read_offset(offset),
-        pi=pi,
-        lamda=lamda,
-        proximity=proximity,
-        kon=kon,
-        koff=koff,
-        seed=seed,
-        device="cuda" if cuda else "cpu",
-    )
+    given.update(offset=read_offset(offset), device="cuda" if cuda else "cpu")
+    simulated = data.simulate(**given)
     write = files.write_tapqir_data if out.suffix.lower() == ".tpqr" else files.save
     write(simulated, out, overwrite)
     echo(f"wrote {out}: {aois} on-target and {controls} control AOIs, {frames} frames")

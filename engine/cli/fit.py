@@ -104,7 +104,7 @@ def demo(
     with interruptible("Interrupted.") as check:
         import spotfuse
         from spotfuse.api.fit import RESULT_FILES
-        from spotfuse.cli.jobs.wording import effort, truth_table, unconverged
+        from spotfuse.cli.jobs.job import effort, truth_table, unconverged
         from spotfuse.files.atomic import refuse_existing
 
         if out is not None:

@@ -72,26 +72,10 @@ def extract(
         picture: where to save the check picture, as .png, .pdf or .svg.
         overwrite: replace the picture if it exists.
     """
-    request = Request(
-        movie=movie,
-        aois=aois,
-        controls=controls,
-        drift=drift,
-        offset_box=offset_box,
-        dark_movie=dark_movie,
-        offset=offset,
-        side=side,
-        bin_size=bin_size,
-        frame_start=frame_start,
-        frame_end=frame_end,
-        frame_interval=frame_interval,
-        channels=channels,
-        name=name,
-        exclude=list(exclude),
-        labels=labels,
-        control_labels=control_labels,
-        imscroll_axes=imscroll_axes,
-    )
+    exclude = list(exclude)
+    given = dict(locals())  # the arguments, which `Request` names alike
+    del given["picture"], given["overwrite"]
+    request = Request(**given)
     if folder := tapqir_folder(movie):
         request = configured(replace(request, movie=None), folder, Switches())
     if picture is not None:

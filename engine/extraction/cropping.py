@@ -1,13 +1,100 @@
-"""Cut the AOIs out of each frame as the movie streams past."""
+"""What is taken from each frame as the movie streams past: the AOIs, and the dark pixels."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from spotfuse.errors import InputError
 from spotfuse.extraction.frames import Movie
-from spotfuse.extraction.histogram import Box, DarkPixels
+from spotfuse.kernels import Offset
 
+KEPT_WEIGHT = 0.995
+MAX_FRACTIONAL_VALUES = 2048
+_BLOCK_PIXELS = 1 << 18
 FIELD_FRAMES = 10  # averaged for the check picture
+
+
+class Box(NamedTuple):
+    """A square: the column and row of its top-left pixel, from 0, and its side."""
+
+    x: int
+    y: int
+    size: int
+
+    @property
+    def slices(self) -> tuple[slice, slice]:
+        return slice(self.y, self.y + self.size), slice(self.x, self.x + self.size)
+
+    def check_inside(self, movie: Movie) -> None:
+        height, width = movie.shape
+        if self.size < 1:
+            raise InputError(f"the dark box's size must be positive, not {self.size}")
+        if not (0 <= self.x <= width - self.size and 0 <= self.y <= height - self.size):
+            raise InputError(
+                f"the dark box (x {self.x}, y {self.y}, size {self.size}) reaches outside "
+                f"{movie.name}, whose frames are {width} wide and {height} high"
+            )
+
+
+class DarkPixels:
+    """Counts each value over all frames and channels, in bounded memory."""
+
+    def __init__(self) -> None:
+        self.means: list[float] = []  # one per frame added
+        self._pending: list[np.ndarray] = []
+        self._values: np.ndarray = np.empty(0)
+        self._counts: np.ndarray = np.empty(0)
+        self._step = 0.0
+
+    def add(self, pixels: np.ndarray) -> None:
+        self.means.append(float(pixels.mean(dtype=float)))
+        if not np.isfinite(self.means[-1]):
+            raise InputError("the dark pixels hold NaN or infinity")
+        self._pending.append(pixels.flatten())
+        if len(self._pending) * pixels.size >= _BLOCK_PIXELS:
+            self._count_pending()
+
+    def offset(self, bin_size: int) -> Offset:
+        if self._pending:
+            self._count_pending()
+        return _merge_bins(*_fold_tail(self._values, self._counts), bin_size)
+
+    def _count_pending(self) -> None:
+        pixels = np.concatenate(self._pending)
+        self._pending.clear()
+        values: np.ndarray
+        counts: np.ndarray
+        if pixels.dtype.kind == "u" and pixels.itemsize <= 2:
+            counts = np.bincount(pixels)
+            values = np.flatnonzero(counts)
+            counts = counts[values]
+        else:
+            values, counts = np.unique(pixels, return_counts=True)
+        values, counts = np.append(self._values, values), np.append(self._counts, counts)
+        if not self._step and (values % 1).any() and len(set(values)) > MAX_FRACTIONAL_VALUES:
+            # Processed movies can have as many values as pixels: round to a fine grid.
+            low, high = np.percentile(np.unique(values), [25, 75])
+            self._step = 2 ** np.floor(np.log2((high - low) / 32))
+        if self._step:
+            values = np.rint(values / self._step) * self._step
+        self._values, inverse = np.unique(values, return_inverse=True)
+        self._counts = np.bincount(inverse, counts)
+
+
+def _fold_tail(values: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Give the top 0.5% of the weight to the last entry below it."""
+    cumulative = np.cumsum(counts) / counts.sum()
+    # The median always stays: else a constant box has no entry, or only that of a dead pixel.
+    kept = max(np.count_nonzero(cumulative <= KEPT_WEIGHT), np.count_nonzero(cumulative < 0.5) + 1)
+    return values[:kept], np.add.reduceat(counts, np.arange(kept))
+
+
+def _merge_bins(values: np.ndarray, counts: np.ndarray, bin_size: int) -> Offset:
+    """Leave the first entry alone, and merge each later run into its middle entry."""
+    starts = np.append(0, np.arange(1, len(values), bin_size))
+    lengths = np.diff(starts, append=len(values))
+    return Offset(values[starts + lengths // 2], np.add.reduceat(counts, starts))
 
 
 @dataclass(frozen=True)

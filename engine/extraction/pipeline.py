@@ -13,10 +13,9 @@ from spotfuse.data.arrays import require_memory
 from spotfuse.data.dataset import as_offset, check_shape
 from spotfuse.data.screening import MAX_SHARE_BELOW_OFFSET
 from spotfuse.errors import InputError
-from spotfuse.extraction.cropping import FIELD_FRAMES, Crops, crop_movie
+from spotfuse.extraction.cropping import FIELD_FRAMES, Box, Crops, DarkPixels, crop_movie
 from spotfuse.extraction.drift import read_drift
 from spotfuse.extraction.frames import Movie, select_frames
-from spotfuse.extraction.histogram import Box, DarkPixels
 from spotfuse.extraction.imscroll import UNKNOWN, read_labels
 from spotfuse.extraction.locations import Locations, read_locations
 from spotfuse.extraction.movies import open_movies

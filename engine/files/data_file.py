@@ -115,7 +115,7 @@ def pick_data(path: Path, index: tuple[np.ndarray, ...]) -> list[np.ndarray]:
     with open_netcdf(path, "data") as content, h5py.File(path, "r") as file:
         for name, inner in (("images", _PIXELS[3:]), ("xy", ("axis",))):
             array, dims = file[name], content[name].dims  # a rewritten file may be transposed
-            parts = [array[tuple(at.get(dim, slice(None)) for dim in dims)] for at in places]
+            parts = [array[tuple(at.get(str(dim), slice(None)) for dim in dims)] for at in places]
             stack = np.reshape(parts, (-1, *(content.sizes[dim] for dim in inner)))
             in_order = tuple(dim for dim in dims if dim in inner) == inner
             found.append(stack if in_order else stack.mT)

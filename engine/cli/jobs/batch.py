@@ -13,8 +13,7 @@ import pandas as pd
 
 from spotfuse.api.fit import RESULT_FILES, Fit
 from spotfuse.cli.failures import one_line
-from spotfuse.cli.jobs import wording
-from spotfuse.cli.jobs.job import CHECKPOINT, Job
+from spotfuse.cli.jobs.job import CHECKPOINT, Job, effort, left_out, unconverged
 from spotfuse.errors import InputError
 from spotfuse.files import write_csv
 from spotfuse.files.atomic import locked, refuse_existing, remove_partial
@@ -69,10 +68,10 @@ def _attempt(job: Job, source: Path, folder: Path, label: str) -> dict[str, Any]
         job.say(f"{label}error: {cause}", problem=True)
         return row | {"status": "failed", "error": cause}
     if result is not None:
-        done = f"{wording.effort(result)} {wording.left_out(result)}"
+        done = f"{effort(result)} {left_out(result)}"
         job.say(label + (done if fitted else "already fitted, so skipped."))
         if not result.converged:
-            job.say(label + wording.unconverged(result), problem=True)
+            job.say(label + unconverged(result), problem=True)
         row |= _figures(result)
     return row | {"status": "fitted" if fitted else "skipped"}
 

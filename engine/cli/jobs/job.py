@@ -1,4 +1,4 @@
-"""One data set, from its file to its folder of results."""
+"""One data set, from its file to its folder of results, and what is said about its fit."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -8,16 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 import typer
 
 from spotfuse.api.exporting import write_matlab
 from spotfuse.api.fit import RESULT_FILES, Fit, load_fit
-from spotfuse.cli.jobs import wording
 from spotfuse.cli.jobs.shards import load_shard, report_images
 from spotfuse.data import Dataset
 from spotfuse.errors import InputError
 from spotfuse.files.atomic import locked, refuse_existing, remove_partial
+from spotfuse.files.fit_file import GLOBALS
 from spotfuse.files.loading import find_data
 from spotfuse.inference import Fitter
 from spotfuse.inference.checkpoint import remove_checkpoints
@@ -25,11 +26,19 @@ from spotfuse.inference.progress import progress_bar
 from spotfuse.inference.ranks import Ranks
 from spotfuse.inference.settings import Settings
 from spotfuse.results.posterior import COORDINATE_DIMS, coordinates, join_coordinates
+from spotfuse.results.summary import format_number
 
 CHECKPOINT = "checkpoint"
 MATLAB = "cosmos_params.mat"
 # While this exists, result files without a fit.nc are ours, left by a save that was cut short.
 SAVING = ".saving"
+_LEFT_OUT = {
+    "below_offset": "pixel{} at or below the lowest offset",
+    "stuck": "stuck pixel{}",
+    "saturated": "saturated pixel{}",
+    "extreme": "extreme pixel{}",
+    "blank": "blank image{}",
+}
 
 
 @dataclass
@@ -175,10 +184,50 @@ def fit_one(job: Job, source: Path, folder: Path) -> None:
     result, fitted = job.run(source, folder)
     if result is None:
         return
-    job.say(f"{result!r}\n\n{wording.left_out(result)}\n{wording.effort(result)}")
+    job.say(f"{result!r}\n\n{left_out(result)}\n{effort(result)}")
     if fitted:
         job.say(f"Wrote {', '.join([*RESULT_FILES[::-1], *[MATLAB] * job.matlab])} in {folder}")
     else:
         job.say(f"{folder} already holds this fit, so it was skipped; --overwrite fits it again.")
     if not result.converged:
-        job.say(wording.unconverged(result), problem=True)
+        job.say(unconverged(result), problem=True)
+
+
+def left_out(fit: Fit) -> str:
+    counts = {words: fit.posterior.attrs[f"excluded_{name}"] for name, words in _LEFT_OUT.items()}
+    counts["excluded AOI{}"] = int((~fit.posterior["mask"].values).sum())
+    found = [f"{n:,} {words.format('s' * int(n != 1))}" for words, n in counts.items() if n]
+    return f"Left out: {', '.join(found) or 'nothing'}."
+
+
+def effort(fit: Fit) -> str:
+    attrs = fit.posterior.attrs
+    return (
+        f"{attrs['images']:,} images, {fit.passes:,} passes, "
+        f"{attrs['seconds']:.1f} s with {attrs['backend']}."
+    )
+
+
+def unconverged(fit: Fit) -> str:
+    fixed = json.loads(fit.posterior.attrs["settings"])["passes"]
+    advice = "without --passes" if fixed else "with a larger --max-passes"
+    return (
+        f"The fit had not converged after {fit.passes:,} passes, so its estimates may still be "
+        f"moving. Fit again {advice}."
+    )
+
+
+def truth_table(fit: Fit, data: Dataset) -> str:
+    """For a simulation of one channel."""
+    assert data.truth is not None
+    summary, level = fit.summary(), f"{100 * fit.level:g}%"
+    table = summary.loc[list(GLOBALS)].set_axis(
+        ["estimate", f"{level} lower", f"{level} upper"], axis=1
+    )
+    table.insert(0, "truth", pd.Series({name: data.truth[name].item() for name in GLOBALS}))
+    scores = summary["mean"]
+    return (
+        f"{table.map(format_number).rename_axis(None).to_string()}\n\n"
+        f"Calls against the truth: MCC {scores['mcc']:.3f}, "
+        f"precision {scores['precision']:.3f}, recall {scores['recall']:.3f}."
+    )
