@@ -17,18 +17,16 @@ from unittest.mock import patch
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import mangle_type
 
-from spotfuse.kernels.lanes import triton_backend
-from spotfuse.kernels.operators.backward import _pull_back_kernel
-from spotfuse.kernels.operators.elbo import elbo_kernel
-from spotfuse.kernels.operators.follow_proximity import follow_kernel
-from spotfuse.kernels.operators.gamma import gamma_kernel
-from spotfuse.kernels.operators.log_prob import log_prob_kernel
-from spotfuse.kernels.operators.natural_step import natural_step_kernel
-from spotfuse.kernels.operators.theta import theta_kernel
+from spotfuse.kernels.compiler import triton_backend
+from spotfuse.kernels.elbo.maths import Parents
+from spotfuse.kernels.elbo.operator import elbo_kernel
+from spotfuse.kernels.gamma.operator import gamma_kernel
+from spotfuse.kernels.likelihood.operator import log_prob_kernel
+from spotfuse.kernels.natural_step import natural_step_kernel
+from spotfuse.kernels.registration import pull_back_kernel
+from spotfuse.kernels.theta.operator import theta_kernel
+from spotfuse.model.cosmos.follow import follow_kernel
 
 F32, U16, I32, I64 = torch.float32, torch.uint16, torch.int32, torch.int64
 ELBO_ARGUMENTS = (U16, F32, F32, F32, torch.bool, I32, I64, F32, float, float, float, F32)
@@ -43,14 +41,14 @@ def kernels(side=14, spots=2, nodes=4):
     """Every kernel by name, with the argument types and settings that a fit gives it."""
     guide = {"side": side, "spots": spots}
     image = guide | {"nodes": nodes}
-    elbo = image | {"parent_count": 6}
+    elbo = image | {"names": Parents._fields[:6]}
     patterns = {"outputs": 2**spots, "inputs": 2 + 4 * spots}
     return {
         "image_log_prob": (log_prob_kernel, (U16, F32, F32, F32, F32), image),
         "image_elbo": (elbo_kernel, (*ELBO_ARGUMENTS, F32), elbo),
         "image_elbo without gradients": (elbo_kernel, (*ELBO_ARGUMENTS, None), elbo),
-        "pull_back": (_pull_back_kernel, (F32,) * 3, {"outputs": 1, "inputs": 8 + 8 * spots}),
-        "pull_back of every pattern": (_pull_back_kernel, (F32,) * 3, patterns),
+        "pull_back": (pull_back_kernel, (F32,) * 3, {"outputs": 1, "inputs": 8 + 8 * spots}),
+        "pull_back of every pattern": (pull_back_kernel, (F32,) * 3, patterns),
         "theta_probs": (theta_kernel, (F32, F32, I32, I32, I64, float, float, F32), guide),
         "keyed_gamma": (gamma_kernel, (F32, I32, I64, float, F32), {}),
         "natural_step": (natural_step_kernel, (F32,) * 3, guide),
@@ -105,23 +103,10 @@ def _opcodes(texts):
     return Counter(re.sub(r"^@!?U?P\d+ +", "", text).split()[0].split(".")[0] for text in texts)
 
 
-def compile_recording(kernel, recording, signature, capability=90):
-    function = triton_backend.load_kernel(kernel, recording, signature)
-    types = [
-        "fp32" if dtype is float else mangle_type(torch.empty(0, dtype=dtype))
-        for dtype in signature
-        if dtype is not None
-    ]
-    named = dict(zip(function.arg_names, ["i64", *types, "constexpr"], strict=True))
-    options = triton_backend.launch_options(recording)
-    source = ASTSource(function, named, {"LANES": options.pop("LANES")})
-    return triton.compile(source, GPUTarget("cuda", capability, 32), options)
-
-
 def compile_kernel(name, capability=90, **sizes):
     kernel, signature, settings = kernels(**sizes)[name]
     recording = kernel.record("triton", signature, **settings)
-    return compile_recording(kernel, recording, signature, capability)
+    return triton_backend.compile_for(capability, recording)
 
 
 def machine_code(name, capability=90, **sizes):

@@ -11,8 +11,8 @@ import torch
 import spotfuse
 from bench.scores import GLOBALS, change, elbo_per_image, is_finite, scores
 from bench.tables import Study, table, verdict
+from spotfuse import Fitter
 from spotfuse.data import Dataset
-from spotfuse.inference import Fitter
 from spotfuse.kernels import image_elbo
 from tests.fitted import tapqir_arrays, tapqir_data, tapqir_guide
 

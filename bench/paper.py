@@ -11,9 +11,9 @@ import torch
 
 from bench.scores import GLOBALS, elbo_per_image, interval, scores
 from bench.tables import Study, table, verdict
+from spotfuse import Fitter
 from spotfuse.api.fit import Fit
 from spotfuse.data import Dataset
-from spotfuse.inference import Fitter
 from spotfuse.kernels import ImageGuide
 from spotfuse.kernels.guide import BACKGROUND_COLUMNS
 from spotfuse.model import Priors

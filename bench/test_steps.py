@@ -9,7 +9,7 @@ import pytest
 
 import spotfuse
 from bench import workloads
-from spotfuse.inference.settings import choose_device
+from spotfuse.inference.device import choose_device
 
 DEVICE = choose_device(None).type
 PIXELS = 20e6 if DEVICE == "cpu" else 130e6

@@ -11,7 +11,7 @@ import spotfuse
 from spotfuse import model
 from spotfuse.data import camera_offset
 from spotfuse.kernels import ImageGuide, image_log_prob
-from spotfuse.kernels.reference import likelihood as reference
+from spotfuse.kernels.likelihood import reference
 
 # The paper's data set A (Ordabayev et al. 2022), which took Tapqir 87,800 steps of 5,120 images.
 SET_A = {"aois": 331, "controls": 526, "frames": 790, "height": 1700, "background": 280}

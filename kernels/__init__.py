@@ -1,21 +1,23 @@
-"""Fused kernels of the cosmos model: tensors in, tensors out."""
+"""Fused kernels: tensors in, tensors out.
 
+Each operator has a folder: `maths` for one image in float32, which both fast back ends run,
+`operator`, and a `reference` in plain PyTorch that shares no formula with it on purpose.
+"""
+
+from spotfuse.kernels.compiler import choose_backend
+from spotfuse.kernels.elbo.operator import image_elbo
+from spotfuse.kernels.gamma.operator import keyed_gamma
 from spotfuse.kernels.guide import ImageGuide
-from spotfuse.kernels.lanes import choose_backend
+from spotfuse.kernels.likelihood.operator import image_log_prob
+from spotfuse.kernels.natural_step import natural_step
 from spotfuse.kernels.offset import Offset
-from spotfuse.kernels.operators.backward import sum_to
-from spotfuse.kernels.operators.elbo import image_elbo
-from spotfuse.kernels.operators.follow_proximity import follow_proximity
-from spotfuse.kernels.operators.gamma import keyed_gamma
-from spotfuse.kernels.operators.log_prob import image_log_prob
-from spotfuse.kernels.operators.natural_step import natural_step
-from spotfuse.kernels.operators.theta import theta_probs
+from spotfuse.kernels.registration import sum_to
+from spotfuse.kernels.theta.operator import theta_probs
 
 __all__ = [
     "ImageGuide",
     "Offset",
     "choose_backend",
-    "follow_proximity",
     "image_elbo",
     "image_log_prob",
     "keyed_gamma",

@@ -1,30 +1,69 @@
-"""How one image's guide parameters are packed into 2 + 8K unconstrained numbers.
+"""How one image's guide is packed into 2 + 8K unconstrained numbers."""
 
-0, 1          background: log mean, log shape
-2 + 8k + 0    spot k: logit of q(m = 1)
-       + 1, 2     height: log mean, log shape
-       + 3, 4     width: logit of the mean within its limits, log(size - 2)
-       + 5, 6, 7  x and y: logits of the means within +-(P + 1) / 2, and their log(size - 2)
-"""
-
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-BACKGROUND_COLUMNS = 2
-SPOT_COLUMNS = 8
+T = TypeVar("T")
+MOST_SPOTS = 4
+
+
+class BackgroundColumns(NamedTuple, Generic[T]):
+    log_mean: T
+    log_shape: T
+
+
+class SpotColumns(NamedTuple, Generic[T]):
+    """A mean is a log, or a logit within its limits. A Beta's size is stored as log(size - 2)."""
+
+    presence: T  # the logit of q(m = 1)
+    height: T
+    height_shape: T
+    width: T
+    width_size: T
+    x: T
+    y: T
+    position_size: T
+
+
+BACKGROUND = BackgroundColumns(0, 1)
+
+
+def column_count(spots: int) -> int:
+    return len(BACKGROUND) + len(SpotColumns._fields) * spots
 
 
 def spot_count(packed: Tensor) -> int:
-    return (packed.shape[-1] - BACKGROUND_COLUMNS) // SPOT_COLUMNS
+    return (packed.shape[-1] - len(BACKGROUND)) // len(SpotColumns._fields)
+
+
+def spot_columns(k: int, read: Callable[[int], T] = int) -> SpotColumns[T]:  # type: ignore[assignment]
+    """Spot k's column numbers, or what `read` makes of them."""
+    return SpotColumns(*map(read, range(column_count(k), column_count(k + 1))))
+
+
+def by_spot(packed: Tensor) -> Tensor:
+    """A view (..., K, 8) of the spots' columns."""
+    return packed[..., len(BACKGROUND) :].unflatten(-1, (-1, len(SpotColumns._fields)))
+
+
+def split_guide(packed: Tensor) -> tuple[BackgroundColumns[Tensor], SpotColumns[Tensor]]:
+    """Views of the columns: (...) for the background and (..., K) for the spots."""
+    background = packed[..., : len(BACKGROUND)]
+    return BackgroundColumns(*background.unbind(-1)), SpotColumns(*by_spot(packed).unbind(-1))
 
 
 def empty_guide(batch: Sequence[int], spots: int, device: torch.device) -> Tensor:
     """float32 (*batch, 2 + 8K), stored one column after another, as the kernels read it."""
-    columns = BACKGROUND_COLUMNS + SPOT_COLUMNS * spots
-    return torch.empty((columns, *batch), dtype=torch.float32, device=device).movedim(0, -1)
+    shape = (column_count(spots), *batch)
+    return torch.empty(shape, dtype=torch.float32, device=device).movedim(0, -1)
+
+
+def reach(side: int) -> float:
+    """How far a spot can be from its target, along either axis."""
+    return (side + 1) / 2
 
 
 class ImageGuide(NamedTuple):
@@ -47,22 +86,18 @@ class ImageGuide(NamedTuple):
     @classmethod
     def unpack(cls, packed: Tensor, side: int, width_limits: tuple[float, float]) -> "ImageGuide":
         """From (..., 2 + 8K), for images of `side` x `side` pixels."""
-        background, spots = packed.split([2, packed.shape[-1] - 2], -1)
-        background_mean, background_shape = background.exp().unbind(-1)
-        by_spot = spots.unflatten(-1, (-1, SPOT_COLUMNS))
-        presence, height, height_shape, width, width_size, x, y, size = by_spot.unbind(-1)
-        reach = (side + 1) / 2
+        (background, spots), limit = split_guide(packed), reach(side)
         return cls(
-            background_mean,
-            background_shape,
-            presence,
-            height.exp(),
-            height_shape.exp(),
-            from_logit(width, *width_limits),
-            2 + width_size.exp(),
-            from_logit(x, -reach, reach),
-            from_logit(y, -reach, reach),
-            2 + size.exp(),
+            background.log_mean.exp(),
+            background.log_shape.exp(),
+            spots.presence,
+            spots.height.exp(),
+            spots.height_shape.exp(),
+            from_logit(spots.width, *width_limits),
+            2 + spots.width_size.exp(),
+            from_logit(spots.x, -limit, limit),
+            from_logit(spots.y, -limit, limit),
+            2 + spots.position_size.exp(),
         )
 
     def spots(self) -> list["ImageGuide"]:
@@ -72,19 +107,19 @@ class ImageGuide(NamedTuple):
 
     def pack(self, side: int, width_limits: tuple[float, float]) -> Tensor:
         """To (..., 2 + 8K), stored one column after another, as the kernels read it."""
-        reach = (side + 1) / 2
-        spots = (
+        limit = reach(side)
+        spots = SpotColumns(
             self.presence_logit,
             self.height_mean.log(),
             self.height_shape.log(),
             to_logit(self.width_mean, *width_limits),
             (self.width_size - 2).log(),
-            to_logit(self.x_mean, -reach, reach),
-            to_logit(self.y_mean, -reach, reach),
+            to_logit(self.x_mean, -limit, limit),
+            to_logit(self.y_mean, -limit, limit),
             (self.position_size - 2).log(),
         )
         columns = [self.background_mean.log(), self.background_shape.log()]
-        columns += [field[..., k] for k in range(spots[0].shape[-1]) for field in spots]
+        columns += [field[..., k] for k in range(spots.presence.shape[-1]) for field in spots]
         return torch.stack(columns).movedim(0, -1)
 
 

@@ -1,165 +1,110 @@
-"""The camera offset's histogram, and the tables in which the kernels read it."""
+"""The camera's offset, and how many nodes it needs on the user's own images."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from spotfuse.kernels.quadrature import prefix_rules
+from spotfuse.kernels.blocks import block_pixels
+from spotfuse.kernels.histogram import Histogram
+from spotfuse.kernels.likelihood.reference import pixel_log_prob, spot_images
 
 NODE_LADDER = (2, 3, 4, 5, 6, 8, 12, 16)
 TOLERANCE = 0.005
-MOST_RULES = 1 << 16  # one for each count of a 16-bit camera
-FRACTIONAL_RULES = 4096  # for bins that are not whole counts apart
-BINS_PER_TILE = 4
-TABLE_HEADER = 5
-NO_WEIGHT = -1e30  # log2 of a padding node's weight
+PIXELS_PER_CRITERION = 1600  # eight images of 14 x 14
+# A pattern that a spot's absence or presence makes absurd needs only relative accuracy.
+RELATIVE_ALLOWANCE = 1e-5
+ABSENT_CONTRAST = 2.0  # the most that a spot which is not there adds, in backgrounds
+ABSENT_WIDTH = 1.75
 
 
-def _vector(numbers: Any) -> NDArray[np.float64]:
-    if isinstance(numbers, Tensor):
-        numbers = numbers.detach().cpu().double().numpy()
-    return np.atleast_1d(np.array(numbers, dtype=np.float64))
+def demanding_images(images: Tensor, usable: Tensor | None = None) -> Tensor:
+    """A few of `images` (..., P, P), on the CPU: those where a rule is most likely to fail.
 
-
-class Offset:
-    """An immutable histogram of the camera's offset. `Offset(90)` is a constant one.
-
-    `values` ascend and `weights` sum to 1. The kernels sum `nodes` terms for each pixel: every
-    bin, or after `compress` a Gauss rule whose measured `error` is in nats per image.
+    The choice depends on content alone, so that it can be repeated on a union of choices.
     """
+    side = images.shape[-1]
+    flat = images.reshape(-1, side * side)
+    rows = max(1, block_pixels(images.device) // side**2)
+    scores = torch.empty(4, len(flat), dtype=torch.float32, device=images.device)
+    for block, score in zip(flat.split(rows), scores.split(rows, 1), strict=True):
+        pixels = block.float().nan_to_num_()
+        total = pixels.sum(1)
+        arbitrary = total * 0.618034 % 1
+        score.copy_(torch.stack([total, pixels.amin(1), -pixels.amax(1), arbitrary]))
+    if usable is not None:
+        scores.masked_fill_(~usable.reshape(-1), math.inf)
+    worst = scores.topk(min(len(flat), max(2, PIXELS_PER_CRITERION // side**2)), largest=False)
+    chosen = worst.indices[worst.values < math.inf].unique().tolist()
+    picked = [flat[index : index + 1].float() for index in chosen]  # uint16 has no fancy indexing
+    return torch.cat([flat[:0].float(), *picked]).reshape(-1, side, side).cpu()
 
-    values: NDArray[np.float64]
-    weights: NDArray[np.float64]
-    mean: float
-    variance: float
-    lowest: float
-    span: float
-    nodes: int
-    error: float
-    compressed: bool
-    rules_per_count: float
-    _tables: dict[str, Tensor]
-    _tables_by_nodes: dict[int, dict[str, Tensor]]  # shared with every `with_nodes` of it
 
-    def __init__(self, values: Any, weights: Any = None) -> None:
-        values = _vector(values)
-        weights = np.ones_like(values) if weights is None else _vector(weights)
-        if values.ndim != 1 or values.shape != weights.shape:
-            raise ValueError(
-                f"the offset needs one weight for each value, but its values have shape "
-                f"{values.shape} and its weights {weights.shape}"
-            )
-        if not (np.isfinite(values).all() and np.isfinite(weights).all()):
-            raise ValueError("the offset holds NaN or infinity")
-        if (weights < 0).any():
-            raise ValueError("the offset has negative weights")
-        if not weights.sum() > 0:
-            raise ValueError("the offset has no positive weight")
-        values, bins = np.unique(values[weights > 0], return_inverse=True)
-        weights = np.bincount(bins, weights[weights > 0]) / weights.sum()
-        values.flags.writeable = weights.flags.writeable = False
-        mean, span = float(values @ weights), float(values[-1] - values[0])
-        whole_counts = span <= MOST_RULES and not np.any((values - values[0]) % 1)
-        vars(self).update(
-            values=values,
-            weights=weights,
-            mean=mean,
-            variance=float((values - mean) ** 2 @ weights),
-            lowest=float(values[0]),
-            span=span,
-            rules_per_count=1.0 if whole_counts else FRACTIONAL_RULES / span,
-            _tables_by_nodes={},
-        )
-        self._use_nodes(len(values), 0.0)
+def _probe_means(pixels: Tensor, offset: Histogram, gain: float, absent_spots: bool) -> Tensor:
+    """(probes, images, P, P): mean images with the spots that are there, with none, and with an
+    absent one as bright as the brightest."""
+    signal = (pixels - offset.mean).where(pixels > offset.lowest, math.nan)
+    background = signal.flatten(1).nanquantile(0.4, dim=1).nan_to_num().clamp(min=gain / 2)
+    background = background[:, None, None].expand_as(signal)
+    signal = signal.where(~signal.isnan(), background)
+    smooth = torch.nn.functional.avg_pool2d(signal[:, None], 3, 1, 1, count_include_pad=False)
+    probes = [smooth[:, 0].maximum(background), background]
+    if absent_spots:
+        count, side = len(pixels), pixels.shape[-1]
+        peak = (signal - background).max().minimum(ABSENT_CONTRAST * background)
+        turn = torch.arange(count, dtype=pixels.dtype)  # each image in another quadrant
+        x, y = ((half % 2 + 0.5) * side / 2 for half in (turn, turn // 2))
+        width = torch.full_like(turn, ABSENT_WIDTH)
+        probes.append(background + peak * spot_images(2 * math.pi * width**2, width, x, y, side))
+    return torch.stack(probes)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        raise AttributeError("an Offset is immutable")
 
-    def __delattr__(self, name: str) -> None:
-        raise AttributeError("an Offset is immutable")
+class Offset(Histogram):
+    """An immutable histogram of the camera's offset. `Offset(90)` is a constant one."""
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Without the tables, which belong to one device and one version of the kernels."""
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _tables_by_nodes={})
-        self.values.flags.writeable = self.weights.flags.writeable = False  # a copy is writeable
-        self._use_nodes(self.nodes, self.error)
-
-    def __repr__(self) -> str:
-        summed = f"{self.nodes} nodes, error {self.error:.1g}" if self.compressed else "exact"
-        spread = f"mean {self.mean:.6g}, sd {math.sqrt(self.variance):.3g}"
-        return f"Offset({len(self.values)} bins, {spread}, {summed})"
-
-    def compress(self, images: Any, gain: float | Tensor, tolerance: float = TOLERANCE) -> "Offset":
+    def compress(
+        self,
+        images: Any,
+        gain: float | Tensor,
+        tolerance: float = TOLERANCE,
+        *,
+        absent_spots: bool = True,
+        fewest_nodes: int = 1,
+    ) -> Self:
         """The fewest nodes that stay within `tolerance` nats per image of the exact sum.
 
         The error is measured on the most demanding of `images` (..., P, P): with their spots,
         without them, and with a spot that is not there. The ladder of counts ends in the exact sum.
         """
-        from spotfuse.kernels.compression import compress
-
+        images = torch.as_tensor(images)
         gain = float(gain.detach() if isinstance(gain, Tensor) else gain)
-        return compress(self, torch.as_tensor(images), gain, tolerance)
+        if images.ndim < 2 or images.shape[-1] != images.shape[-2] or images.numel() == 0:
+            raise ValueError(
+                f"compress needs images of shape (..., P, P), not {tuple(images.shape)}"
+            )
+        if not (0 < gain < math.inf and tolerance >= 0):
+            raise ValueError(f"compress needs a positive gain and tolerance: {gain}, {tolerance}")
+        exact = self.with_nodes(len(self.values))
+        ladder = [nodes for nodes in NODE_LADDER if fewest_nodes <= nodes < exact.nodes]
+        if not ladder:
+            return exact
+        pixels = demanding_images(images.detach()).double()
+        means = _probe_means(pixels, self, gain, absent_spots)
+        scale = pixels.new_tensor(gain)
+        rows = max(1, (1 << 17) // (pixels[0].numel() * exact.nodes))
 
-    def with_nodes(self, nodes: int, error: float = math.nan) -> "Offset":
-        """The Gauss rule of so many nodes, unchecked. As many as there are bins is exact."""
-        if nodes < min(2, len(self.values)):
-            raise ValueError(f"a rule for {len(self.values)} bins needs 2 nodes or more: {nodes}")
-        changed = object.__new__(type(self))
-        vars(changed).update(vars(self))
-        changed._use_nodes(min(nodes, len(self.values)), error)
-        return changed
+        def log_probs(candidate: Histogram, rows: int) -> Tensor:
+            blocks = zip(pixels.split(rows), means.split(rows, 1), strict=True)
+            return torch.cat(
+                [pixel_log_prob(*at, scale, candidate).sum((2, 3)) for at in blocks], 1
+            )
 
-    @property
-    def rule_nodes(self) -> int:
-        """What the kernels unroll: 0 where they loop over the bins."""
-        return self.nodes if self.compressed or self.nodes == 1 else 0
-
-    def rules(self, device: torch.device) -> Tensor:
-        """float64 (rules, nodes, 2): each node's distance above `lowest`, and log2 of its weight.
-
-        Rule 0 is the whole histogram's. A compressed offset has more: rule i, of the bins that
-        lie below a pixel for which ceil((pixel - lowest) x rules_per_count) is i.
-        """
-        return self._on(device, "rules")
-
-    def table(self, device: torch.device) -> Tensor:
-        """float32: lowest, span, rules_per_count, the tiles of bins and the least log2 weight of
-        any rule's first node. Then `rules`, flat."""
-        return self._on(device, "table")
-
-    def _on(self, device: torch.device, name: str) -> Tensor:
-        key = f"{name} {device}"
-        if key not in self._tables:
-            self._tables[key] = self._tables[f"{name} cpu"].to(device)
-        return self._tables[key]
-
-    def _use_nodes(self, nodes: int, error: float) -> None:
-        if nodes not in self._tables_by_nodes:
-            self._tables_by_nodes[nodes] = self._build_tables(nodes)
-        compressed, tables = nodes < len(self.values), self._tables_by_nodes[nodes]
-        error = error if compressed else 0.0
-        vars(self).update(nodes=nodes, error=error, compressed=compressed, _tables=tables)
-
-    def _build_tables(self, nodes: int) -> dict[str, Tensor]:
-        above = self.values - self.lowest
-        places, weights = above[None], self.weights[None]
-        if nodes < len(self.values):
-            places, weights = prefix_rules(above, self.weights, nodes)
-            edges = np.arange(math.ceil(self.span * self.rules_per_count) + 1)
-            last_bins = np.searchsorted(above, edges / self.rules_per_count, side="right") - 1
-            places, weights = (np.vstack([part[-1], part[last_bins]]) for part in (places, weights))
-        log_weights = np.log2(weights, out=np.full_like(weights, NO_WEIGHT), where=weights > 0)
-        rules = np.stack([places, log_weights], -1)
-        tiles, lightest_first = math.ceil(nodes / BINS_PER_TILE), log_weights[:, 0].min()
-        header = [self.lowest, self.span, self.rules_per_count, tiles, lightest_first]
-        padding = [0.0, NO_WEIGHT] * BINS_PER_TILE
-        table = np.concatenate([header, rules.ravel(), padding]).astype(np.float32)
-        with torch.inference_mode(False):
-            return {"rules cpu": torch.from_numpy(rules), "table cpu": torch.from_numpy(table)}
+        truth = log_probs(exact, rows)
+        allowance = RELATIVE_ALLOWANCE * (truth - truth.amax(0)).abs()
+        for nodes in ladder:
+            rule = self.with_nodes(nodes)
+            error = float(((log_probs(rule, len(pixels)) - truth).abs() - allowance).max())
+            if error <= tolerance:
+                return self.with_nodes(nodes, error)
+        return exact

@@ -1,24 +1,15 @@
-"""The cosmos model and its guide in Pyro: site by site, and with each image's sites fused."""
+"""All knowledge of the models. Names load on first use: reading `variables` imports no Pyro."""
 
-from spotfuse.model.distributions import AffineBeta, Gamma, SpotImage
-from spotfuse.model.fused import guide as fused_guide
-from spotfuse.model.fused import model as fused_model
-from spotfuse.model.inputs import Inputs, Plates
-from spotfuse.model.priors import Priors
-from spotfuse.model.shared_sites import parent_guide, parent_model
-from spotfuse.model.sites import guide, model
+from spotfuse.lazy import lazy_names
 
-__all__ = [
-    "AffineBeta",
-    "Gamma",
-    "Inputs",
-    "Plates",
-    "Priors",
-    "SpotImage",
-    "fused_guide",
-    "fused_model",
-    "guide",
-    "model",
-    "parent_guide",
-    "parent_model",
-]
+_HOMES = {
+    **dict.fromkeys(("AffineBeta", "Gamma", "SpotImage"), "distributions"),
+    **dict.fromkeys(("model", "guide", "fused_model", "fused_guide"), "cosmos.program"),
+    **dict.fromkeys(("parent_model", "parent_guide", "Plates"), "cosmos.program"),
+    "with_priors": "cosmos.own_programs",
+    "Camera": "camera",
+    "Inputs": "inputs",
+    "Priors": "settings",
+}
+__all__ = [*_HOMES]
+__getattr__ = lazy_names(__name__, _HOMES)

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from spotfuse.kernels import Offset, image_log_prob
-from spotfuse.kernels.reference.likelihood import spot_images
+from spotfuse.kernels.likelihood.reference import spot_images
+from spotfuse.model.camera import Camera
 
 
 class _Broadcasting(dist.TorchDistribution):
@@ -188,13 +189,8 @@ class SpotImage(_Broadcasting):
     @torch.no_grad()
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """Pixels are not rounded."""
-        signal, gain = self._signal().expand(self.shape(sample_shape)), self.gain[..., None, None]
-        bins = torch.searchsorted(
-            signal.new_tensor(self.offset.weights[:-1].cumsum()),
-            torch.rand_like(signal).contiguous(),
-        )
-        noisy = Gamma(signal, signal / gain).sample()
-        return noisy + signal.new_tensor(self.offset.values)[bins]
+        camera = Camera(self.offset, self.gain[..., None, None])
+        return camera.sample(self._signal().expand(self.shape(sample_shape)))
 
     def _signal(self) -> Tensor:
         shapes = spot_images(*self.spots, self.event_shape[0]).unbind(-3)

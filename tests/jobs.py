@@ -21,7 +21,7 @@ PATIENCE = 300  # seconds; a first run compiles
 # Children of a server that has done the imports start at once.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
-    ["spotfuse.cli.jobs", "spotfuse.plots", "h5netcdf", "spotfuse.kernels.lanes.numba_backend"]
+    ["spotfuse.cli.jobs", "spotfuse.plots", "h5netcdf", "spotfuse.kernels.compiler.numba_backend"]
 )
 
 

@@ -7,12 +7,10 @@ real code a warp at a time, with errors like the hardware's, and checks every ad
 import re
 
 import numpy as np
-import pytest
 import torch
 
-from bench.compiled import compile_recording
-from spotfuse.kernels.lanes import launch, numba_backend
-from spotfuse.kernels.lanes.recording import Recording
+from spotfuse.kernels.compiler import launch, numba_backend, triton_backend
+from spotfuse.kernels.compiler.recording import Recording
 
 WARP = 32
 TYPES = {"pred": np.dtype(bool), "f32": np.dtype("f4")}
@@ -139,13 +137,15 @@ class Warp:
             return COMPARISONS[opcode[1][:2]](*values) | unordered
         function = ARITHMETIC.get(".".join(opcode[:-1])) or ARITHMETIC.get(name)
         if function is None or "hi" in opcode:
-            pytest.skip(f"this Triton writes an instruction that is not known here: {opcode}")
+            raise NotImplementedError(
+                f"this Triton writes an instruction that is not known here: {opcode}"
+            )
         result = function(*values).astype(dtype)
         return flushed(result) if "ftz" in opcode else result
 
 
-def build(kernel, recording, signature):
-    code = parse(compile_recording(kernel, recording, signature).asm["ptx"])
+def build(recording):
+    code = parse(triton_backend.compile_for(90, recording).asm["ptx"])
 
     def run(count, arguments):
         tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
@@ -163,4 +163,4 @@ def build(kernel, recording, signature):
 
 
 numba_backend.build = build
-launch.Recording = lambda has_special_units: Recording(has_special_units=True)
+launch.Recording = lambda *named, has_special_units: Recording(*named, has_special_units=True)

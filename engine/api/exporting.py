@@ -11,7 +11,6 @@ import torch
 import xarray
 
 from spotfuse.data import Dataset
-from spotfuse.data.arrays import spans
 from spotfuse.data.dataset import as_fitted
 from spotfuse.errors import InputError
 from spotfuse.files.atomic import PathLike, atomic_write
@@ -20,15 +19,17 @@ from spotfuse.files.loading import DATA_NAMES, find_data, is_netcdf, load
 from spotfuse.files.netcdf import netcdf_kind
 from spotfuse.files.tables import write_csv
 from spotfuse.files.tapqir_data import tapqir_clock, tapqir_order, write_archive, write_tapqir_data
+from spotfuse.kernels.blocks import spans
+from spotfuse.model.variables import CONCENTRATIONS, GLOBALS
 from spotfuse.results import HasPosterior
 from spotfuse.results.summary import classification, finite_mean
 
 MAX_MATLAB_BYTES = 2**31  # of one variable in a version 5 MAT file
 _NEEDED = ("p_specific", "p_theta", "p_present", "call", "snr", "chi2", "on_target", "mask")
 _ROWS_AT_ONCE = 1 << 19
-_ESTIMATES = ("gain", "proximity", "lamda", "pi", "background", "height", "width", "x", "y")
+_ESTIMATES = (*GLOBALS, *CONCENTRATIONS)
 _ENDS = {"Mean": "", "LL": "_lower", "UL": "_upper"}
-_GLOBALS = ("gain", "proximity", "lamda", "pi")
+_GLOBALS = ("gain", "proximity", "lamda", "pi")  # in the order of Tapqir's summary
 _SCORES = {
     "MCC": "mcc",
     "Recall": "recall",
@@ -172,8 +173,7 @@ def tapqir_params(posterior: xarray.Dataset) -> dict[str, Any]:
         return np.array(array.values, np.float64, order="C")
 
     params: dict[str, Any] = {
-        name: {key: read(name + end) for key, end in _ENDS.items()}
-        for name in (*_GLOBALS, "background", "height", "width", "x", "y")
+        name: {key: read(name + end) for key, end in _ENDS.items()} for name in _ESTIMATES
     }
     pi = params["pi"]
     opposite = {"Mean": "Mean", "LL": "UL", "UL": "LL"}

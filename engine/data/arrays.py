@@ -11,14 +11,9 @@ import torch
 from torch import Tensor
 
 from spotfuse.errors import InputError
-from spotfuse.kernels.blocks import block_pixels
+from spotfuse.kernels.blocks import block_pixels, signed, spans
 
 PIXEL_TYPES = (torch.uint8, torch.uint16, torch.int16, torch.int32, torch.float32)
-
-
-def spans(count: int, step: int) -> Iterator[slice]:
-    step = max(step, 1)
-    return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
 def blocks(images: Tensor) -> Iterator[tuple[slice, slice]]:
@@ -27,11 +22,6 @@ def blocks(images: Tensor) -> Iterator[tuple[slice, slice]]:
     for rows in spans(len(images), frames // images.shape[1]):
         for columns in spans(images.shape[1], frames):
             yield rows, columns
-
-
-def signed(images: Tensor) -> Tensor:
-    """The same bits in a type that torch can index, fill and compare for equality."""
-    return images.view(torch.int16) if images.dtype == torch.uint16 else images
 
 
 def as_tensor(array: Any, name: str) -> Tensor:

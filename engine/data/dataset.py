@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spotfuse.data.arrays import as_pixels, as_tensor, row_checksums, signed
+from spotfuse.data.arrays import as_pixels, as_tensor, row_checksums
 from spotfuse.errors import InputError
 from spotfuse.kernels import Offset
+from spotfuse.kernels.blocks import signed
 
 if TYPE_CHECKING:
     import xarray

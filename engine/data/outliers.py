@@ -9,8 +9,8 @@ import math
 import torch
 from torch import Tensor
 
-from spotfuse.data.arrays import signed
 from spotfuse.kernels import Offset
+from spotfuse.kernels.blocks import signed
 
 # Along a row or column, any sum of Gaussians of width >= w has
 # pixel <= exp(1 / (2 w^2)) * sqrt(left * right). That is 2.43 at 0.75; 3 allows widths to 0.67.

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from spotfuse.data import outliers
-from spotfuse.data.arrays import signed, spans
 from spotfuse.errors import InputError
 from spotfuse.kernels import Offset
-from spotfuse.kernels.blocks import block_pixels
+from spotfuse.kernels.blocks import block_pixels, signed, spans
 
 MAX_SHARE_BELOW_OFFSET = 0.05
 RUN = 16  # frames sampled from each AOI, and frames in a row that show a pixel to be stuck

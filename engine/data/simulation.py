@@ -7,13 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spotfuse.data.arrays import as_tensor, blocks, require_memory, spans
+from spotfuse.data.arrays import as_tensor, blocks, require_memory
 from spotfuse.data.dataset import Dataset, as_offset, check_shape
 from spotfuse.errors import InputError
 from spotfuse.kernels import Offset
-from spotfuse.kernels.blocks import block_pixels
+from spotfuse.kernels.blocks import block_pixels, spans
+from spotfuse.kernels.elbo.reference import presence_rate
+from spotfuse.kernels.guide import MOST_SPOTS, reach
+from spotfuse.model.camera import Camera
 
-MAX_SPOTS = 4
 _IMAGE = ("aoi", "frame", "channel")
 
 
@@ -62,8 +64,8 @@ def simulate(
         raise InputError("aois and controls cannot be negative")
     shape = (aois + controls, frames, channels)
     check_shape((*shape, side, side))
-    if not 1 <= spots <= MAX_SPOTS:
-        raise InputError(f"spots must be 1 to {MAX_SPOTS}, not {spots}")
+    if not 1 <= spots <= MOST_SPOTS:
+        raise InputError(f"spots must be 1 to {MOST_SPOTS}, not {spots}")
     if (kon is None) != (koff is None):
         raise InputError("give both kon and koff, or neither")
     device = torch.device(device)
@@ -71,11 +73,10 @@ def simulate(
         raise InputError("no CUDA GPU is available")
     require_memory(math.prod(shape) * (2 * side**2 + 17 * spots + 2), "the simulation", device)
     draw = _Draws(seed, device)
-    offset = as_offset(offset)
-    reach = (side + 1) / 2
+    camera = Camera(as_offset(offset), gain)
     draw.setting("gain", gain, (), positive=True)
-    draw.setting("height_cv", height_cv, ())
-    draw.setting("proximity", proximity, (), below=reach / math.sqrt(3))
+    draw.setting("height_cv", height_cv, (), below=1e6)
+    draw.setting("proximity", proximity, (), below=reach(side) / math.sqrt(3))
     height = draw.setting("height", height, shape)
     width = draw.setting("width", width, shape, positive=True)
     background = draw.setting("background", background, shape, positive=True)
@@ -93,20 +94,20 @@ def simulate(
     else:
         states[:aois] = _given_states(z, aois, shape)
         rates["pi"] = states[:aois].sum((0, 1)).double() / max(aois * frames, 1)
-    # Presence of a non-specific spot, without and with a specific one: (2, channel).
-    presence = torch.stack([_presence(rates["lamda"], free) for free in (spots, spots - 1)])
+    # Presence of a nonspecific spot, without and with a specific one: (2, channel).
+    presence = torch.stack([presence_rate(rates["lamda"], max(n, 1)) for n in (spots, spots - 1)])
 
     images = torch.empty((*shape, side, side), dtype=torch.uint16, device=device)
     truth = {"theta": np.empty(shape, np.int8), "m": np.empty((*shape, spots), np.int8)}
     truth |= {name: np.empty((*shape, spots), np.float32) for name in ("height", "width", "x", "y")}
     # On a CPU, spots are drawn for several cache-sized blocks of pixels at once.
     for block in blocks(images[..., 0, :] if images.is_cpu else images):
-        drawn = draw.spots(states[block], spots, presence, reach, proximity)
+        drawn = draw.spots(states[block], spots, presence, reach(side), proximity)
         drawn["height"] = draw.heights(height[block], spots, height_cv)
         drawn["width"] = width[block][..., None].float().expand_as(drawn["x"])
         for part in blocks(images[block]):
             light = _light(background[block][part], {k: v[part] for k, v in drawn.items()}, side)
-            images[block][part] = draw.pixels(light, gain, offset)
+            images[block][part] = camera.sample(light, draw.generator).round_().clamp_(0, 65535)
         for name, values in drawn.items():
             truth[name][block] = values.cpu().numpy()
 
@@ -117,7 +118,9 @@ def simulate(
     variables |= {name: ("channel", v.cpu().numpy().copy()) for name, v in rates.items()}
     variables |= {"gain": float(gain), "proximity": float(proximity)}
     xy = torch.full((*shape, 2), (side - 1) / 2, dtype=torch.float32, device=device)
-    data = Dataset(images, xy, np.arange(shape[0]) < aois, offset, labels=labels, name="simulated")
+    data = Dataset(
+        images, xy, np.arange(shape[0]) < aois, camera.offset, labels=labels, name="simulated"
+    )
     coordinates = {"aoi": data.aoi_numbers, "frame": data.frame_numbers}
     coordinates |= {"channel": np.array(data.channels), "spot": np.arange(1, spots + 1)}
     data.truth = xarray.Dataset(variables, coordinates)
@@ -133,12 +136,6 @@ def _given_states(z: Any, aois: int, shape: tuple[int, int, int]) -> Tensor:
     if not ((states == 0) | (states == 1)).all() or states[aois:].any():
         raise InputError("z must hold only 0 and 1, and only 0 in control AOIs")
     return states[:aois].bool()
-
-
-def _presence(lamda: Tensor, free: int) -> Tensor:
-    """r(n) = E[min(Poisson(lamda), n)] / n, as the mean of P(count >= k) over k = 1..n."""
-    tails = [torch.special.gammainc(torch.full_like(lamda, k), lamda) for k in range(1, free + 1)]
-    return sum(tails, torch.zeros_like(lamda)) / max(free, 1)
 
 
 def _light(background: Tensor, spots: dict[str, Tensor], side: int) -> Tensor:
@@ -195,21 +192,6 @@ class _Draws:
     def gamma(self, shape: Tensor) -> Tensor:
         return torch._standard_gamma(shape.contiguous(), self.generator)
 
-    def pixel_gamma(self, shape: Tensor) -> Tensor:
-        """The same law, faster on a CPU: one vectorised try of Marsaglia and Tsang's method."""
-        if not shape.is_cpu:
-            return self.gamma(shape)
-        centre = shape - 1 / 3
-        normal = torch.randn(shape.shape, generator=self.generator, dtype=shape.dtype, device="cpu")
-        step = normal * (9 * centre).rsqrt_()
-        growth = step * (3 + step * (3 + step))  # (1 + step)^3 - 1
-        bound = (3 * step.log1p_()).sub_(growth).mul_(centre).addcmul_(normal, normal, value=0.5)
-        accepted = (self.uniform(shape.shape).log_() < bound) & (shape >= 1)
-        draws = growth.add_(1).mul_(centre)
-        again = (~accepted).view(-1).nonzero()[:, 0]
-        draws.view(-1)[again] = self.gamma(shape.view(-1)[again])
-        return draws
-
     def states(self, out: Tensor, rates: dict[str, Tensor]) -> None:
         """Fill (aoi, frame, channel)."""
         _, frames, channels = out.shape
@@ -246,14 +228,3 @@ class _Draws:
     def heights(self, mean: Tensor, count: int, cv: float) -> Tensor:
         mean = mean[..., None].expand(*mean.shape, count)
         return (mean * cv**2 * self.gamma(torch.full_like(mean, cv**-2)) if cv else mean).float()
-
-    def pixels(self, light: Tensor, gain: float, offset: Offset) -> Tensor:
-        counts = self.pixel_gamma(light / gain).mul_(gain)
-        if len(offset.values) == 1:
-            counts += offset.lowest
-        else:
-            edges, values = (
-                counts.new_tensor(array) for array in (offset.weights.cumsum()[:-1], offset.values)
-            )
-            counts += values[torch.bucketize(self.uniform(counts.shape), edges, right=True)]
-        return counts.round_().clamp_(0, 65535)

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from spotfuse.data import check_offset, fingerprint, screen
-from spotfuse.data.arrays import spans
 from spotfuse.errors import InputError
 from spotfuse.files.atomic import PathLike
-from spotfuse.files.fit_file import GLOBALS
 from spotfuse.files.loading import DATA_NAMES, image_shape, is_netcdf, load
 from spotfuse.files.netcdf import netcdf_kind, open_netcdf, reading
 from spotfuse.files.torch_archive import read_archive
+from spotfuse.kernels.blocks import spans
+from spotfuse.model.variables import GLOBALS
 
 _NAMES = (*DATA_NAMES, "fit.nc", "cosmos_params.tpqr")
 _PIXELS_AT_ONCE = 1 << 27

@@ -11,8 +11,6 @@ from spotfuse.files.netcdf import STAMP, new_netcdf, open_netcdf
 if TYPE_CHECKING:
     import xarray
 
-GLOBALS = ("gain", "proximity", "pi", "lamda")  # every fit has them, whatever its priors
-
 
 def save_posterior(posterior: "xarray.Dataset", path: PathLike, overwrite: bool = False) -> None:
     with new_netcdf(posterior, path, "fit", overwrite):

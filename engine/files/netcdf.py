@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from spotfuse.errors import InputError
 from spotfuse.files.atomic import PathLike, atomic_write
+from spotfuse.model.variables import VARIABLES
 from spotfuse.version import __version__
 
 if TYPE_CHECKING:
@@ -19,17 +20,13 @@ HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 STAMP = ("spotfuse_file", "format_version")
 
 # "s" and not "seconds", which xarray would turn into time deltas.
-_UNITS = {
-    "counts": "images offset_value background background_mean background_sd height "
-    "height_prior_mean gain",
-    "pixels": "xy position width x y proximity",
-    "s": "time start_time",
-    "nats": "log_odds prior_log_odds",
-    "nats per image": "elbo",
-    "spots per image": "lamda",
-    "per frame": "kon koff",
+_DATA_UNITS = {
+    **dict.fromkeys(("images", "offset_value"), "counts"),
+    **dict.fromkeys(("time", "start_time"), "s"),
+    **dict.fromkeys(("kon", "koff"), "per frame"),
+    "xy": "pixels",
 }
-_UNIT_OF = {name: unit for unit, names in _UNITS.items() for name in names.split()}
+_UNIT_OF = {name: variable.units for name, variable in VARIABLES.items()} | _DATA_UNITS
 
 
 def units(name: str) -> str:

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from spotfuse.errors import InputError
 from spotfuse.files import atomic_write
-from spotfuse.inference.chunks import Chunk
-from spotfuse.inference.ranks import Ranks
+from spotfuse.inference.workload import Workload
 
 NAME = re.compile(r"pass-(\d+)-aois-(\d+)-(\d+)\.pt")
 UNREADABLE = (
@@ -36,16 +35,17 @@ class Checkpoints:
     """`identity` is what the fit must agree on. `overwrite` drops another fit's files."""
 
     def __init__(
-        self, folder: Path, identity: dict[str, Any], aois: int, ranks: Ranks, overwrite: bool
+        self, folder: Path, identity: dict[str, Any], workload: Workload, overwrite: bool
     ) -> None:
-        self.folder, self.identity, self.aois, self.ranks = folder, identity, aois, ranks
-        self.overwrite = overwrite
+        self.folder, self.identity, self.overwrite = folder, identity, overwrite
+        self.chunks, self.aois, self.ranks = workload.chunks, workload.aois, workload.ranks
+        self.home = "cpu" if workload.streamed else workload.device
         self.last_written = time.monotonic()
         self.write_seconds: float | None = None
 
-    def restore(self, chunks: list[Chunk], device: torch.device) -> dict[str, Any] | None:
+    def restore(self) -> dict[str, Any] | None:
         """Fill in the chunks' state from the newest whole checkpoint, and return the rest."""
-        ours = range(chunks[0].rows.start, chunks[-1].rows.stop)
+        ours = range(self.chunks[0].rows.start, self.chunks[-1].rows.stop)
         try:
             with self.ranks.together():
                 done, files = self._newest()
@@ -64,21 +64,22 @@ class Checkpoints:
         if not saved:
             return None
         pieces = [piece for content in saved for piece in content["chunks"]]
-        for chunk in chunks:
-            home = device if chunk.visits is None else "cpu"
-            chunk.state = {name: _rows(pieces, name, chunk.rows).to(home) for name in pieces[0][1]}
+        for chunk in self.chunks:
+            chunk.state = {
+                name: _rows(pieces, name, chunk.rows).to(self.home) for name in pieces[0][1]
+            }
         return saved[0]["shared"]
 
-    def due(self, chunks: list[Chunk]) -> bool:
-        size = sum(value.nbytes for chunk in chunks for value in chunk.state.values())
+    def due(self) -> bool:
+        size = sum(value.nbytes for chunk in self.chunks for value in chunk.state.values())
         cost = self.write_seconds or size / GUESSED_BYTES_PER_SECOND
         waited = time.monotonic() - self.last_written
         return all(self.ranks.share(waited >= max(SHORTEST_INTERVAL, WORK_PER_WRITE * cost)))
 
-    def write(self, done: int, shared: dict[str, Any], chunks: list[Chunk]) -> None:
+    def write(self, done: int, shared: dict[str, Any]) -> None:
         started = time.monotonic()
-        name = f"pass-{done}-aois-{chunks[0].rows.start}-{chunks[-1].rows.stop}.pt"
-        pieces = [(chunk.rows.start, chunk.state) for chunk in chunks]
+        name = f"pass-{done}-aois-{self.chunks[0].rows.start}-{self.chunks[-1].rows.stop}.pt"
+        pieces = [(chunk.rows.start, chunk.state) for chunk in self.chunks]
         with (
             self.ranks.together(),  # the old files go only once the new set is whole
             atomic_write(self.folder / name, overwrite=True) as path,
@@ -99,12 +100,12 @@ class Checkpoints:
         found = [(NAME.fullmatch(path.name), path) for path in self.folder.glob("pass-*")]
         files = sorted((int(m[1]), int(m[2]), int(m[3]), path) for m, path in found if m)
         for newest in sorted({file[0] for file in files}, reverse=True):
-            reaching: dict[int, list[tuple[int, int, Path]]] = {0: []}
+            covering: dict[int, list[tuple[int, int, Path]]] = {0: []}
             for done, first, stop, path in files:
-                if done == newest and first in reaching:
-                    reaching[stop] = [*reaching[first], (first, stop, path)]
-            if self.aois in reaching:
-                return newest, reaching[self.aois]
+                if done == newest and first in covering:
+                    covering[stop] = [*covering[first], (first, stop, path)]
+            if self.aois in covering:
+                return newest, covering[self.aois]
         # Nothing whole. Reading one still tells whether it is another fit's.
         for *_, path in files[:1]:
             self._read(path)
@@ -121,19 +122,24 @@ class Checkpoints:
         except UNREADABLE as error:
             raise InputError(f"the checkpoint {path} is damaged; {advice}") from error
         for name, value in self.identity.items():
-            if identity.get(name) != value:
-                other = "other" if name in ("priors", "spots", "passes") else "another"
+            if not _agree(identity.get(name), value):
+                other = "other" if name.endswith("s") else "another"
                 raise InputError(f"the checkpoint in {self.folder} has {other} {name}; {advice}")
         return content
+
+
+def _agree(saved: Any, value: Any) -> bool:
+    if isinstance(value, Tensor):  # sums, whose rounding depends on the device and the ranks
+        alike = isinstance(saved, Tensor) and saved.shape == value.shape
+        return alike and torch.allclose(saved, value, rtol=1e-5, atol=1e-6)
+    return saved == value
 
 
 def _rows(pieces: list[tuple[int, dict[str, Tensor]]], name: str, rows: range) -> Tensor:
     """These AOIs' rows, laid out in memory as they were."""
     like = pieces[0][1][name]
-    if name == "q_aois":
-        joined = like.new_empty((len(rows), *like.shape[1:]))
-    else:
-        joined = like.new_empty((like.shape[-1], len(rows), *like.shape[1:-1])).movedim(0, -1)
+    outermost_first = sorted(range(like.ndim), key=lambda axis: (-like.stride(axis), -axis))
+    joined = torch.empty_permuted((len(rows), *like.shape[1:]), outermost_first, dtype=like.dtype)
     for first, state in pieces:
         start, stop = max(first, rows.start), min(first + len(state[name]), rows.stop)
         if start < stop:

@@ -3,22 +3,22 @@
 import math
 import os
 from numbers import Real
+from typing import NamedTuple
 
 import torch
 
 from spotfuse.data import Dataset
 from spotfuse.errors import InputError
-from spotfuse.inference.chunks import Plan
-from spotfuse.inference.evaluation import IMAGES_PER_ROUND
-from spotfuse.inference.settings import Settings
 from spotfuse.kernels.blocks import block_pixels
-from spotfuse.kernels.guide import BACKGROUND_COLUMNS, SPOT_COLUMNS
+from spotfuse.model.interface import Footprint
 
-# A chunk's working memory. On a CPU it stays below the size at which malloc returns pages.
-CHUNK_BYTES = {"cpu": 70e6, "cuda": 1.2e9}
-SITES_CHUNK_BYTES = {"cpu": 400e6, "cuda": 16e9}
-# Screening, start values, rivals and summaries work on one block of images at a time.
-BLOCK_BYTES_PER_PIXEL, BLOCK_BYTES_PER_SPOT = 28, 300
+IMAGES_PER_ROUND = 4000  # of the final ELBO: small data sets are repeated up to this many
+BLOCK_BYTES_PER_PIXEL = 28  # in screening, start values, proposals and summaries
+
+
+class Plan(NamedTuple):
+    aois_per_chunk: int
+    streamed: bool
 
 
 def _size(count: float) -> str:
@@ -37,19 +37,15 @@ def _free_bytes(device: torch.device) -> float:
 
 
 def plan_chunks(
-    data: Dataset, settings: Settings, device: torch.device, budget: float | None, gathered: int
+    data: Dataset, model: Footprint, device: torch.device, budget: float | None, gathered: int
 ) -> Plan:
     """`gathered` counts the other ranks' AOIs, whose results will come to this one."""
     aois, frames, channels = data.shape
     per_aoi, area = frames * channels, data.side**2
-    columns = BACKGROUND_COLUMNS + SPOT_COLUMNS * settings.spots
-    # Bytes an image: pixels, target, index and mask; parameters; the result.
-    held = area * data.images.element_size() + 13
-    state, result = 4 * columns, 40 + 68 * settings.spots
-    in_block = BLOCK_BYTES_PER_PIXEL * area + BLOCK_BYTES_PER_SPOT * settings.spots
-    particles = max(1, IMAGES_PER_ROUND // (aois * per_aoi))  # of the final ELBO
-    fused = settings.program == "fused"
-    working = 8 * columns + 130 if fused else 2000 * 2**settings.spots + 2000 * settings.spots
+    held = area * data.images.element_size() + 13  # bytes an image: pixels, target, index and mask
+    state, working, result, in_block, chunk_bytes = model
+    in_block += BLOCK_BYTES_PER_PIXEL * area
+    particles = max(1, IMAGES_PER_ROUND // (aois * per_aoi))
     if budget is not None and not (isinstance(budget, Real) and budget > 0):
         raise InputError(f"memory must be a positive number of bytes: {budget!r}")
     budget = budget or _free_bytes(device)
@@ -61,9 +57,7 @@ def plan_chunks(
         return resident_aois * per_aoi * (held + state) + busiest
 
     def largest(streamed: bool) -> int:
-        preferred = (CHUNK_BYTES if fused else SITES_CHUNK_BYTES)[device.type] / working
-        chunk = aois if not isinstance(settings.program, str) else int(preferred // per_aoi)
-        chunk = min(max(chunk, 1), aois)
+        chunk = min(max(int(chunk_bytes[device.type] / working // per_aoi), 1), aois)
         # While streaming, a chunk arrives before the last has gone.
         while chunk and needed(chunk, min(2 * chunk, aois) if streamed else aois) > budget:
             chunk = chunk * 3 // 4

@@ -2,16 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from spotfuse.inference.fitter import Fitter
+from spotfuse.inference.loop import Loop
 
 
 @contextmanager
-def progress_bar(shown: bool, label: str = "") -> Iterator[Callable[["Fitter"], None]]:
+def progress_bar(shown: bool, label: str = "") -> Iterator[Callable[[Loop], None]]:
     if not shown:
-        yield lambda fitter: None
+        yield lambda loop: None
         return
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
@@ -24,16 +22,17 @@ def progress_bar(shown: bool, label: str = "") -> Iterator[Callable[["Fitter"], 
     ) as bar:
         task = bar.add_task(f"{label}preparing (a first run compiles kernels)", total=None)
 
-        def show(fitter: "Fitter") -> None:
-            stage = "summarising" if fitter.done else "cooling" if fitter.cooling else "fitting"
+        def show(loop: Loop) -> None:
+            cooling = loop.passes >= loop.schedule.cool_from
+            stage = "summarising" if loop.done else "cooling" if cooling else "fitting"
             # The end is unknown until the fit has converged.
-            known = fitter.cooling or not fitter.schedule.open_ended
-            elbo = f", ELBO {fitter.elbo:.2f} per image" if len(fitter.history) else ""
+            known = cooling or not loop.schedule.open_ended
+            elbo = f", ELBO {loop.elbo:.2f} per image" if len(loop.history) else ""
             bar.update(
                 task,
-                description=f"{label}{stage}: pass {fitter.passes}{elbo}",
-                completed=fitter.passes,
-                total=fitter.schedule.end + 1 if known else None,
+                description=f"{label}{stage}: pass {loop.passes}{elbo}",
+                completed=loop.passes,
+                total=loop.schedule.end + 1 if known else None,
             )
 
         yield show

@@ -55,7 +55,7 @@ class Ranks:
         cause = None
         try:
             yield
-        except (ValueError, OSError) as error:
+        except (InputError, OSError) as error:
             if self.size == 1 or isinstance(error, ConnectionError):
                 raise
             cause = str(error)

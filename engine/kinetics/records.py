@@ -122,14 +122,18 @@ def read_records(
 def _channel(
     posterior: xr.Dataset, name: str, in_use: np.ndarray, is_control: np.ndarray, unit: str
 ) -> Records:
-    prior = float(posterior["prior_log_odds"])
-    if not np.isfinite(prior):
+    log_odds, prior = (
+        posterior[each].broadcast_like(posterior["log_odds"]).transpose("aoi", "frame").values
+        for each in ("log_odds", "prior_log_odds")
+    )
+    if not posterior["prior_log_odds"].ndim and not np.isfinite(prior).all():
         raise InputError(f"prior_log_odds of channel {name} is not finite")
-    log_odds = posterior["log_odds"].transpose("aoi", "frame").values
     rows = in_use & ~np.isnan(log_odds).all(axis=1)
     if not (rows & ~is_control).any():
         raise InputError(f"channel {name} has no usable on-target AOI, so it has no kinetics")
-    log_ratio = np.nan_to_num((log_odds[rows].astype(np.float64) - prior).clip(-CERTAIN, CERTAIN))
+    with np.errstate(invalid="ignore"):  # a prior that is certain leaves no ratio
+        log_ratio = log_odds[rows].astype(np.float64) - prior[rows]
+    log_ratio = np.nan_to_num(log_ratio.clip(-CERTAIN, CERTAIN))
     if "height" in posterior.variables:
         log_ratio[_may_hide_a_spot(posterior.isel(aoi=rows)) & (log_ratio < 0)] = 0
     frames = posterior["frame"].values

@@ -12,6 +12,7 @@ import torch
 import xarray as xr
 
 from spotfuse.data.dataset import Images, Index
+from spotfuse.model.camera import Camera
 from spotfuse.results.posterior import prior_settings
 from spotfuse.results.residuals import SCENE_VARIABLES, Scene, residuals
 
@@ -50,7 +51,7 @@ def compare(
     scene = Scene.of(means, xy, data.side)
     spots = scene.spots()
     fitted = spots + scene.background[:, None, None]
-    noise = (fitted * float(posterior["gain"]) + data.offset.variance).sqrt()
+    noise = Camera(data.offset, float(posterior["gain"])).variance(fitted).sqrt()
     residual, used = residuals(images, fitted, data.offset)
     raw = images.float() - data.offset.mean
     # A pixel that is not used gives 0 / 0.

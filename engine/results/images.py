@@ -6,19 +6,14 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from spotfuse.kernels import ImageGuide, Offset
+from spotfuse.kernels import ImageGuide
+from spotfuse.model.camera import Camera
+from spotfuse.model.variables import CONCENTRATIONS, spot_limits
 from spotfuse.results.quantiles import beta_interval, gamma_interval
 from spotfuse.results.residuals import SCENE_VARIABLES, Scene, chi2_and_snr
 
 # Elements in one temporary: they stay in a CPU's cache, and keep a GPU busy.
 CPU_BLOCK, GPU_BLOCK = 2**17, 2**24
-CONCENTRATIONS = {
-    "background": "background_shape",
-    "height": "height_shape",
-    "width": "width_size",
-    "x": "position_size",
-    "y": "position_size",
-}
 
 
 @torch.no_grad()
@@ -28,9 +23,7 @@ def summarise_images(
     usable: Tensor,
     guide: Tensor,
     theta_log_probs: Tensor,
-    *,
-    gain: float,
-    offset: Offset,
+    camera: Camera,
     width_limits: tuple[float, float],
     level: float = 0.95,
 ) -> dict[str, Tensor]:
@@ -43,13 +36,13 @@ def summarise_images(
     images, xy, usable, guide, theta_log_probs = (
         tensor.flatten(0, len(batch) - 1) for tensor in (images, xy, usable, guide, theta_log_probs)
     )
-    limits = beta_limits(side, width_limits)
+    limits = spot_limits(side, width_limits)
     summary: dict[str, Tensor] = {}
     for block in blocks(len(usable), 8, images.device):
         found = _means(ImageGuide.unpack(guide[block].float(), side, width_limits))
         found |= intervals(found, limits, level)
         found |= _classify(theta_log_probs[block].float())
-        found |= _goodness(images[block], xy[block], found, gain, offset)
+        found |= _goodness(images[block], xy[block], found, camera)
         keep = torch.where(usable[block], 1.0, torch.nan)
         for name, values in found.items():
             if name not in summary:
@@ -61,11 +54,6 @@ def summarise_images(
 def blocks(count: int, elements_each: int, device: torch.device) -> Iterator[slice]:
     step = max(1, (CPU_BLOCK if device.type == "cpu" else GPU_BLOCK) // elements_each)
     return (slice(start, start + step) for start in range(0, max(count, 1), step))
-
-
-def beta_limits(side: int, width_limits: tuple[float, float]) -> dict[str, tuple[float, float]]:
-    reach = (side + 1) / 2
-    return {"width": width_limits, "x": (-reach, reach), "y": (-reach, reach)}
 
 
 def intervals(
@@ -102,13 +90,13 @@ def _classify(theta_log_probs: Tensor) -> dict[str, Tensor]:
 
 
 def _goodness(
-    images: Tensor, xy: Tensor, found: dict[str, Tensor], gain: float, offset: Offset
+    images: Tensor, xy: Tensor, found: dict[str, Tensor], camera: Camera
 ) -> dict[str, Tensor]:
     side = images.shape[-1]
     specific = found["p_theta"].argmax(-1)
     parts = []
     for block in blocks(len(images), side * side, images.device):
         scene = Scene.of({name: found[name][block] for name in SCENE_VARIABLES}, xy[block], side)
-        parts.append(chi2_and_snr(images[block], scene, specific[block], gain, offset))
+        parts.append(chi2_and_snr(images[block], scene, specific[block], camera))
     chi2, snr = (torch.cat(part) for part in zip(*parts, strict=True))
     return {"chi2": chi2, "snr": torch.where(found["call"] > 0, snr, torch.nan)}

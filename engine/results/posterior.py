@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 import xarray as xr
-from scipy import special
 
 from spotfuse.files.netcdf import units
+from spotfuse.model.variables import CONCENTRATIONS, DIMENSIONS, VARIABLES, spot_limits
 from spotfuse.results.factors import GlobalFactor
-from spotfuse.results.images import CONCENTRATIONS, beta_limits, blocks, intervals
+from spotfuse.results.images import blocks, intervals
 from spotfuse.version import __version__
 
 if TYPE_CHECKING:
     from spotfuse.data import Dataset
 
-IMAGE_DIMS = ("aoi", "frame", "channel", "spot")
+IMAGE_DIMS = DIMENSIONS["spot"]
 COORDINATE_DIMS = {
     "aoi": ("aoi",),
     "frame": ("frame",),
@@ -28,37 +28,12 @@ COORDINATE_DIMS = {
 MEANINGS = {
     "aoi": "AOI number",
     "frame": "frame number",
-    "channel": "channel",
     "spot": "spot number",
     "step": "passes over the data",
     "on_target": "the AOI holds a target molecule",
     "mask": "the AOI was used",
-    "time": "time",
     "label": "known state: 1 bound, 0 unbound, -1 unknown",
-    "p_specific": "probability of a target-specific spot",
-    "log_odds": "log-odds of a target-specific spot",
-    "prior_log_odds": "prior log-odds of a target-specific spot",
-    "call": "a target-specific spot is more likely than not",
-    "snr": "signal-to-noise ratio of the target-specific spot",
-    "chi2": "mean squared residual in units of the pixel noise",
-    "p_theta": "probability that this spot is the target-specific one",
-    "p_present": "probability that this spot exists",
-    "background": "background above the offset",
-    "height": "integrated spot intensity",
-    "width": "spot width (sd)",
-    "x": "spot column less the target's",
-    "y": "spot row less the target's",
-    "position": "spot position",
-    "background_mean": "mean background of the AOI",
-    "background_sd": "sd of the AOI's background over frames",
-    "gain": "camera gain",
-    "proximity": "sd of specific spots about their target",
-    "pi": "share of on-target images with a specific spot",
-    "lamda": "rate of nonspecific spots",
-    "height_prior_mean": "mean of the learned height prior",
-    "height_prior_shape": "shape of the learned height prior",
-    "elbo": "evidence lower bound",
-}
+} | {name: variable.meaning for name, variable in VARIABLES.items()}
 SUFFIXES = {
     "lower": "lower limit",
     "upper": "upper limit",
@@ -91,44 +66,40 @@ def join_coordinates(shards: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def build_posterior(
-    images: dict[str, np.ndarray],
+    arrays: dict[str, np.ndarray],
     factors: dict[str, GlobalFactor],
     *,
     coords: dict[str, Any],
-    background_mean: np.ndarray,
-    background_sd: np.ndarray,
     traces: dict[str, np.ndarray],
     attrs: dict[str, Any],
     level: float = 0.95,
 ) -> xr.Dataset:
-    """Label a fit's results, without copying `images`.
+    """Label a fit's results, without copying the per-AOI and per-image `arrays`.
 
     `attrs["settings"]` is a mapping, or its JSON, whose "priors" are the fields of `Priors`.
     """
     attrs = {name: _storable(value) for name, value in attrs.items() if value is not None}
-    variables: dict[str, Any] = {name: (IMAGE_DIMS[: v.ndim], v) for name, v in images.items()}
+    variables: dict[str, Any] = {
+        name: (DIMENSIONS[VARIABLES[name].scope] if name in VARIABLES else IMAGE_DIMS[: v.ndim], v)
+        for name, v in arrays.items()
+    }
     if "label" in coords:
         variables["label"] = IMAGE_DIMS[:3], coords["label"]
-    per_channel: dict[str, np.ndarray] = {}
     for name, factor in factors.items():
-        per_channel |= factor.variables(name, level)
-    if "pi" in factors:
-        bound, unbound = factors["pi"].beta_concentrations()
-        per_channel["prior_log_odds"] = special.digamma(bound) - special.digamma(unbound)
-    variables |= {name: (("channel",)[: v.ndim], v) for name, v in per_channel.items()}
-    for name, values in {
-        "background_mean": background_mean,
-        "background_sd": background_sd,
-    }.items():
-        values = np.reshape(values, (len(coords["aoi"]), -1))
-        variables[name] = ("aoi", "channel"), np.where(coords["mask"][:, None], values, np.nan)
+        variables |= {
+            n: (("channel",)[: v.ndim], v) for n, v in factor.variables(name, level).items()
+        }
+    prior = arrays["prior_log_odds"]
+    prior = prior[coords["on_target"]] if coords["on_target"].any() else prior
+    if (prior == prior[0, 0]).all():  # as in cosmos, which has one prior for each channel
+        variables["prior_log_odds"] = ("channel",), prior[0, 0].astype(float)
     for name, values in traces.items():
         if name != "step":
             variables[f"trace_{name}"] = ("step", "channel")[: np.ndim(values)], values
     labels = {
         name: (dims, coords[name]) for name, dims in COORDINATE_DIMS.items() if name in coords
     }
-    labels["spot"] = ("spot",), np.arange(1, images["height"].shape[-1] + 1)
+    labels["spot"] = ("spot",), np.arange(1, arrays["height"].shape[-1] + 1)
     labels["step"] = ("step",), np.asarray(traces["step"])
     posterior = xr.Dataset(
         variables, labels, {"version": __version__, **attrs, "level": float(level)}
@@ -139,7 +110,7 @@ def build_posterior(
         if key in variables or key == "time":
             variable.attrs["units"] = units(str(key))
     priors = prior_settings(posterior)
-    limits = beta_limits(coords["side"], (priors["width_min"], priors["width_max"]))
+    limits = spot_limits(coords["side"], (priors["width_min"], priors["width_max"]))
     limits |= {name: (f.low, f.high) for name, f in factors.items() if f.low is not None}
     for name, both in limits.items():
         low, high = (np.array(limit, float).squeeze()[()] for limit in both)
@@ -168,7 +139,8 @@ def with_level(posterior: xr.Dataset, level: float) -> xr.Dataset:
         changed |= GlobalFactor.read(posterior, name).variables(name, level)
     limits = {
         name: (float(posterior[name].attrs["low"]), float(posterior[name].attrs["high"]))
-        for name in ("width", "x", "y")
+        for name in CONCENTRATIONS
+        if "low" in posterior[name].attrs
     }
     factors = {name: posterior[name].values for name in (*CONCENTRATIONS, *CONCENTRATIONS.values())}
     rows = len(factors["height"])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from spotfuse.kernels import Offset
+from spotfuse.model.camera import Camera
 
 SCENE_VARIABLES = ("background", "p_present", "height", "width", "x", "y")
 
@@ -57,7 +58,7 @@ def residuals(images: Tensor, mean: Tensor, offset: Offset) -> tuple[Tensor, Ten
 
 
 def chi2_and_snr(
-    images: Tensor, scene: Scene, spot: Tensor, gain: float, offset: Offset
+    images: Tensor, scene: Scene, spot: Tensor, camera: Camera
 ) -> tuple[Tensor, Tensor]:
     """Mean squared residual in units of the pixel noise, and the SNR of spot number `spot`, (n,).
 
@@ -66,13 +67,12 @@ def chi2_and_snr(
     """
     light = scene.spots()
     mean = light + scene.background[:, None, None]
-    residual, used = residuals(images, mean, offset)
+    residual, used = residuals(images, mean, camera.offset)
     chosen = spot[:, None, None].expand(-1, 1, images.shape[-1])
     weights = scene.rows.gather(1, chosen).mT * scene.columns.gather(1, chosen)
     signal = _pixel_sum(light.add_(residual).mul_(weights))
-    variance = mean.mul_(gain).add_(offset.variance)
-    chi2 = _pixel_sum(residual.square_().div_(variance)) / _pixel_sum(used)
-    return chi2, signal / (scene.background * gain + offset.variance).sqrt()
+    chi2 = _pixel_sum(residual.square_().div_(camera.variance(mean))) / _pixel_sum(used)
+    return chi2, signal / camera.variance(scene.background).sqrt()
 
 
 def _pixel_sum(pixels: Tensor) -> Tensor:

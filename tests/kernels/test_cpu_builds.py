@@ -36,7 +36,7 @@ def test_editing_a_formula_recompiles_and_nothing_else_does(tmp_path):
 
     first, built = float(run(DRAW, tmp_path, cache)), compiled()
     assert float(run(DRAW, tmp_path, cache)) == first and compiled() == built and len(built) == 1
-    formulas = copy / "maths" / "draws.py"
+    formulas = copy / "gamma" / "maths.py"
     formulas.write_text(formulas.read_text().replace("value = 3.0 *", "value = 1.0 + 3.0 *"))
     assert float(run(DRAW, tmp_path, cache)) == pytest.approx(first + 1, abs=1e-6)
 

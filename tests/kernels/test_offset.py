@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from scenes import make_scene, real_offset
 
 from spotfuse.kernels import Offset, image_log_prob
-from spotfuse.kernels.compression import compress
+from spotfuse.kernels.offset import compress
 
 CPU = torch.device("cpu")
 

@@ -10,14 +10,15 @@ pytest.importorskip("triton")
 
 HERE = Path(__file__).parent
 QUICK = {
-    "test_log_prob.py": "(dim_to_bright or float32s_range or no_pixel_above or dent) and not exact"
+    "test_likelihood.py": "(dim_to_bright or float32s_range or no_pixel_above or dent) and not exact"
     " or every_pixel_type or signed_pixels or (among_the_offsets_bins and gapped)",
     "test_elbo.py": "(every_gradient and nodes) or large_seeds or masked_image or theta_probs",
     "test_steps.py": "formula",
+    "test_compiler.py": "generated and (seed0 or seed1 or seed2)",
 }
 OVERRUN = """
 import tests.ptx_machine, torch
-from spotfuse.kernels.lanes import Kernel
+from spotfuse.kernels.compiler import Kernel
 
 @Kernel
 def copy(source, target):
@@ -39,8 +40,14 @@ def test_the_tolerances_hold_in_ptx(file):
     chosen = "-m", "not gpu", "-k", QUICK[file], HERE / file
     done = run("-m", "pytest", "-qrs", "-p", "tests.ptx_machine", *chosen)
     assert done.returncode == 0, done.stdout + done.stderr
-    if "skipped" in done.stdout:
-        pytest.skip(done.stdout)
+    assert " passed" in done.stdout and "skipped" not in done.stdout, done.stdout
+
+
+def test_an_unknown_instruction_is_a_failure():
+    done = run(
+        "-c", "from tests.ptx_machine import Warp; Warp(0, [], []).compute(['sin', 'f32'], '')"
+    )
+    assert "NotImplementedError" in done.stderr and "sin" in done.stderr
 
 
 def test_a_read_past_a_tensor_is_caught():

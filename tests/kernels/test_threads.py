@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from spotfuse.kernels.threads import cores_for_kernels, kernel_threads
+from spotfuse.kernels.blocks import cores_for_kernels, kernel_threads
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from scenes import assert_values_match, make_scene, real_offset
 from scipy import stats
 
 from spotfuse.kernels import Offset
-from spotfuse.kernels.reference.elbo import presence_rate
+from spotfuse.kernels.elbo.reference import presence_rate
 from spotfuse.model import AffineBeta, Gamma, SpotImage
 
 

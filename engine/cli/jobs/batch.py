@@ -17,8 +17,8 @@ from spotfuse.cli.jobs.job import CHECKPOINT, Job, effort, left_out, unconverged
 from spotfuse.errors import InputError
 from spotfuse.files import write_csv
 from spotfuse.files.atomic import locked, refuse_existing, remove_partial
-from spotfuse.files.fit_file import GLOBALS
 from spotfuse.files.loading import find_data
+from spotfuse.model.variables import GLOBALS
 from spotfuse.results.summary import format_number
 
 FIRST_COLUMNS = ["folder", "status", "converged", "images", "passes", "seconds"]

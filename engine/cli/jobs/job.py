@@ -14,17 +14,17 @@ import typer
 
 from spotfuse.api.exporting import write_matlab
 from spotfuse.api.fit import RESULT_FILES, Fit, load_fit
+from spotfuse.api.fitter import Fitter
 from spotfuse.cli.jobs.shards import load_shard, report_images
 from spotfuse.data import Dataset
 from spotfuse.errors import InputError
 from spotfuse.files.atomic import locked, refuse_existing, remove_partial
-from spotfuse.files.fit_file import GLOBALS
 from spotfuse.files.loading import find_data
-from spotfuse.inference import Fitter
 from spotfuse.inference.checkpoint import remove_checkpoints
 from spotfuse.inference.progress import progress_bar
 from spotfuse.inference.ranks import Ranks
-from spotfuse.inference.settings import Settings
+from spotfuse.model.settings import Settings
+from spotfuse.model.variables import GLOBALS
 from spotfuse.results.posterior import COORDINATE_DIMS, coordinates, join_coordinates
 from spotfuse.results.summary import format_number
 
@@ -140,7 +140,7 @@ class Job:
             while not fitter.done:
                 self.check_interrupt()
                 fitter.step()
-                show(fitter)
+                show(fitter.loop)
             return fitter.result()
 
     def _finish(self, result: Fit, data: Dataset, folder: Path, replace: bool) -> None:

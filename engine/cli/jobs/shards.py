@@ -16,8 +16,8 @@ from spotfuse.data.dataset import ImageSource
 from spotfuse.errors import InputError
 from spotfuse.files import aoi_count, load
 from spotfuse.files.loading import pick_images
+from spotfuse.inference.device import choose_device
 from spotfuse.inference.ranks import Ranks
-from spotfuse.inference.settings import choose_device
 
 
 @contextmanager

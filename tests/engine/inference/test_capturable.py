@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import spotfuse
 from spotfuse.data import camera_offset
-from spotfuse.kernels.operators.elbo import elbo_kernel
+from spotfuse.kernels.elbo.operator import elbo_kernel
 
 # Reading a value on the host, making a tensor from host data, and shapes that depend on values.
 BREAKS_A_GRAPH = {"_local_scalar_dense", "lift_fresh", "nonzero", "masked_select", "equal"}

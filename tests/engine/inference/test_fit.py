@@ -6,9 +6,9 @@ import torch
 
 import spotfuse
 from bench.scores import GLOBALS, change, elbo_per_image, interval, is_finite, scores
+from spotfuse import Fitter
 from spotfuse.api.fit import Fit
 from spotfuse.errors import InputError
-from spotfuse.inference import Fitter
 from spotfuse.inference.evaluation import final_elbo
 
 

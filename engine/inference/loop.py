@@ -1,0 +1,102 @@
+"""The fit loop."""
+
+import math
+from dataclasses import asdict
+
+import torch
+from torch import Tensor
+
+from spotfuse.errors import InputError
+from spotfuse.inference.checkpoint import Checkpoints
+from spotfuse.inference.memory import IMAGES_PER_ROUND
+from spotfuse.inference.passes import Pass
+from spotfuse.inference.schedule import CHECK_EVERY, Schedule
+from spotfuse.inference.workload import Workload
+from spotfuse.model.interface import Model
+
+STANDARD_ERROR = 0.004  # nats per image, as estimated; the promise is 0.005
+# Only a million draws are safe whatever a few rounds' scatter says; fewer need more rounds.
+FEWEST_ROUNDS, TRUSTED_ROUNDS, MOST_ROUNDS, AMPLE_DRAWS = 3, 12, 400, 1_000_000
+ELBO_STEPS = 1 << 30  # steps of the noise that no pass reaches
+
+
+class Loop:
+    def __init__(
+        self, model: Model, workload: Workload, schedule: Schedule, checkpoints: Checkpoints | None
+    ) -> None:
+        self.model, self.workload, self.checkpoints = model, workload, checkpoints
+        self.schedule, self.one_pass = schedule, Pass(model, workload)
+        self.proposal_visits = 0  # images evaluated outside the passes, on this rank
+        self._unread: list[Tensor] = []
+        if saved := checkpoints and checkpoints.restore():
+            model.restore(saved["model"])
+            self.history, self.schedule = saved["history"].clone(), Schedule(**saved["schedule"])
+            self.proposal_visits = saved["proposal_visits"] * (workload.ranks.rank == 0)
+        else:
+            model.start()
+            # A row for each pass: its ELBO per image, then the model's trace.
+            self.history = torch.empty(0, 1 + len(model.trace()), dtype=torch.float64)
+
+    @property
+    def passes(self) -> int:
+        return len(self.history) + len(self._unread)
+
+    @property
+    def done(self) -> bool:
+        return self.passes >= self.schedule.end
+
+    @property
+    def elbo(self) -> float:
+        return float(self.history[-1, 0]) if len(self.history) else math.nan
+
+    def step(self) -> None:
+        model, done = self.model, self.passes
+        if self.schedule.proposes(done):
+            self.proposal_visits += sum(model.propose(chunk, done) for chunk in self.workload)
+        self.workload.key[1].fill_(done)
+        model.pace(done, self.schedule.rate(done))
+        self._unread.append(torch.cat([self.one_pass()[None], model.trace()]))
+        if self.passes % CHECK_EVERY == 0 or self.done:
+            self._review()
+
+    def read_history(self) -> Tensor:
+        if self._unread:
+            rows = torch.stack(self._unread).cpu()
+            rows[:, 0] /= self.workload.counts["images"]
+            if not rows.isfinite().all():
+                raise InputError(
+                    f"the ELBO is not finite by pass {self.passes}: the model cannot explain these "
+                    "images with this offset and these priors"
+                )
+            self.history, self._unread = torch.cat([self.history, rows]), []
+        return self.history
+
+    def _review(self) -> None:
+        """The only reads on the host: the stopping rule, the model's checks and checkpoints."""
+        self.schedule.review(self.read_history(), self.model)
+        cooling_starts = 0 <= self.passes - self.schedule.cool_from < CHECK_EVERY
+        if self.model.review(thorough=cooling_starts or self.done):
+            self.one_pass = Pass(self.model, self.workload)
+        if self.checkpoints and not self.done and self.checkpoints.due():
+            state = {"model": self.model.state(), "schedule": asdict(self.schedule)}
+            state |= {"history": self.history, "proposal_visits": self.all_proposal_visits()}
+            self.checkpoints.write(self.passes, state)
+
+    def all_proposal_visits(self) -> int:
+        return sum(self.workload.ranks.share(self.proposal_visits))
+
+    def final_elbo(self) -> tuple[float, float]:
+        """The mean over fresh draws, and its standard error."""
+        workload, images = self.workload, self.workload.counts["images"]
+        particles = max(1, IMAGES_PER_ROUND // (workload.aois * workload.images_per_aoi))
+        rounds: list[Tensor] = []
+        while True:
+            workload.key[1] = ELBO_STEPS + 2 * len(rounds)
+            rounds.append(torch.stack([self.model.elbo(c, particles) for c in workload]).sum())
+            workload.ranks.add_up(rounds[-1])
+            ample = len(rounds) * images >= AMPLE_DRAWS
+            if len(rounds) >= (FEWEST_ROUNDS if ample else TRUSTED_ROUNDS):
+                sd, mean = map(float, torch.std_mean(torch.stack(rounds)))
+                error = sd / math.sqrt(len(rounds))
+                if not error > STANDARD_ERROR * images or len(rounds) == MOST_ROUNDS:
+                    return mean, error

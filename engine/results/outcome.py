@@ -1,0 +1,61 @@
+"""From a fit loop, as it stands, to the posterior."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from spotfuse.data import Dataset
+from spotfuse.inference.loop import Loop
+from spotfuse.results.factors import GlobalFactor
+from spotfuse.results.images import summarise_images
+from spotfuse.results.posterior import build_posterior, coordinates, join_coordinates
+
+
+def _per_aoi_results(loop: Loop, aois: int) -> dict[str, np.ndarray]:
+    """Chunk by chunk, so that only the host holds them all. Rank 0 gets every rank's."""
+    first, results = loop.workload.chunks[0].rows.start, {}
+    for chunk in loop.workload:
+        inputs, (guide, theta_log_probs, others) = chunk.inputs, loop.model.summarise(chunk)
+        tensors = inputs.images, inputs.xy, inputs.usable, guide, theta_log_probs
+        found = summarise_images(*tensors, loop.model.camera, inputs.priors.width_limits)
+        for name, values in (found | others).items():
+            if name not in results:
+                results[name] = values.new_empty((aois, *values.shape[1:]), device="cpu")
+            results[name][chunk.rows.start - first : chunk.rows.stop - first] = values
+    shards = {name: loop.workload.ranks.collect(each.numpy()) for name, each in results.items()}
+    return {
+        name: np.concatenate(each) if len(each) > 1 else each[0] for name, each in shards.items()
+    }
+
+
+def _factor(guide: Any) -> GlobalFactor:
+    values = (getattr(guide, name, None) for name in ("mean", "concentration", "low", "high"))
+    return GlobalFactor(*(v.cpu().numpy() if isinstance(v, Tensor) else v for v in values))
+
+
+def posterior_of(loop: Loop, data: Dataset, attrs: dict[str, Any]) -> xr.Dataset:
+    model, workload, history = loop.model, loop.workload, loop.read_history()
+    counts, (elbo, elbo_se) = dict(workload.counts), loop.final_elbo()
+    arrays = _per_aoi_results(loop, data.shape[0])
+    coords = join_coordinates(workload.ranks.collect(coordinates(data)))
+    specific = arrays["p_specific"][coords["on_target"]]
+    tallies = [np.nansum(specific, (0, 1), float), np.isfinite(specific).sum((0, 1), float)]
+    estimates = model.estimates(*map(torch.from_numpy, workload.ranks.share(tallies)[0]))
+    traces = {"step": np.arange(1, loop.passes + 1), "elbo": history[:, 0].numpy().copy()}
+    traces |= {name: each.cpu().numpy() for name, each in model.traces(history[:, 1:]).items()}
+    images = counts.pop("images")
+    found = {
+        "elbo": elbo,
+        "elbo_se": elbo_se,
+        "images": images,
+        "passes": loop.passes,
+        "rival_passes": loop.all_proposal_visits() / images,  # the proposals' work
+        "converged": loop.schedule.converged and loop.done,
+        "fingerprint": workload.fingerprint,
+    }
+    found |= attrs | model.facts() | {f"excluded_{name}": count for name, count in counts.items()}
+    factors = {name: _factor(guide) for name, guide in estimates.items()}
+    return build_posterior(arrays, factors, coords=coords, traces=traces, attrs=found)

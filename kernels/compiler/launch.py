@@ -1,0 +1,87 @@
+"""Choose a back end, and compile and run a kernel on it."""
+
+import inspect
+import threading
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spotfuse.kernels.compiler.recording import (
+    ACTIVE,
+    Argument,
+    Buffer,
+    Recording,
+    Signature,
+    record,
+)
+
+BACKENDS = ("triton", "numba", "reference")
+_HAS_TRITON = torch.version.cuda is not None and find_spec("triton") is not None
+_COMPILING = threading.Lock()
+
+
+def _triton_supports(device: torch.device) -> bool:
+    return _HAS_TRITON and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def choose_backend(device: torch.device, requested: str = "auto") -> str:
+    """The fastest back end for float32 tensors on this device, unless one is requested."""
+    if requested == "numba" and device.type != "cpu":
+        raise ValueError(f"the numba back end needs CPU tensors, not {device.type} ones")
+    if requested in BACKENDS:
+        return requested
+    if requested != "auto":
+        raise ValueError(f"backend must be auto or one of {', '.join(BACKENDS)}: {requested!r}")
+    if device.type == "cpu":
+        return "numba"
+    return "triton" if device.type == "cuda" and _triton_supports(device) else "reference"
+
+
+class Kernel:
+    """A function over `Lanes`, compiled once for each set of dtypes and keyword settings.
+
+    Its positional arguments arrive as a `Buffer` for a contiguous tensor, `Lanes` for a Python
+    float, and None for None.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.function = function
+        self._compiled: dict[Any, Callable[..., None]] = {}
+
+    def record(self, backend: str, signature: Signature, **settings: Any) -> Recording:
+        name, names = self.function.__name__, list(inspect.signature(self.function).parameters)
+        recording = Recording(name, names, signature, has_special_units=backend == "triton")
+        token = ACTIVE.set(recording)
+        try:
+            arguments: list[Any] = [None] * len(signature)
+            for slot, dtype in enumerate(signature):
+                if isinstance(dtype, torch.dtype):
+                    arguments[slot] = Buffer(slot, names[slot], dtype)
+                elif dtype is float:
+                    arguments[slot] = record("scalar", "float", detail=(slot,))
+            self.function(*arguments, **settings)
+            recording.finish()
+        finally:
+            ACTIVE.reset(token)
+        return recording
+
+    def __call__(self, backend: str, count: int, *arguments: Argument, **settings: Any) -> None:
+        """Run on `count` images."""
+        if count == 0:
+            return
+        if not all(value.is_contiguous() for value in arguments if isinstance(value, Tensor)):
+            raise TypeError(f"{self.function.__name__} needs contiguous tensors")
+        signature = tuple(
+            value.dtype if isinstance(value, Tensor) else None if value is None else float
+            for value in arguments
+        )
+        key = (backend, signature, *settings.items())
+        if key not in self._compiled:
+            with _COMPILING:
+                build = import_module(f"{__package__}.{backend}_backend").build
+                self._compiled[key] = build(self.record(backend, signature, **settings))
+        self._compiled[key](count, arguments)

@@ -1,0 +1,91 @@
+"""Compile a recording with Numba, keep it in Numba's disk cache, and run it on threads."""
+
+import hashlib
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numba.extending import intrinsic
+
+from spotfuse.kernels.blocks import kernel_threads
+from spotfuse.kernels.compiler import vector_code
+from spotfuse.kernels.compiler.recording import Argument, Recording
+
+SMALLEST_SHARE = 512  # images; waking a thread for fewer takes longer than it saves
+SHARES_PER_THREAD = 4  # lets an idle thread relieve a busy one
+_PENDING: dict[str, Recording] = {}
+
+
+@intrinsic(prefer_literal=True)
+def _recorded_code(typing: Any, digest: Any, addresses: Any, *bounds: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        recording = _PENDING[digest.literal_value]
+        table = context.make_array(addresses)(context, builder, arguments[1]).data
+        count, start, stop = (builder.extract_value(arguments[2], i) for i in range(3))
+        vector_code.Translator(builder, recording, table, count).emit(start, stop)
+
+    return numba.void(digest, addresses, numba.types.StarArgTuple.from_types(bounds)), generate
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    # Not Numba's own pool, whose OpenMP runtime changes torch's thread count.
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="spotfuse")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def _compile(recording: Recording) -> Callable[..., None]:
+    # Numba watches only this file, so the name carries all else that decides the code.
+    content = repr((recording.steps, recording.signature)).encode()
+    content += Path(vector_code.__file__).read_bytes()
+    digest = hashlib.sha256(content).hexdigest()[:24]
+
+    def run_images(addresses: Any, count: int, start: int, stop: int) -> None:
+        _recorded_code(digest, addresses, count, start, stop)
+
+    run_images.__qualname__ = f"{recording.name}_{digest}"
+    _PENDING[digest] = recording
+    try:
+        return numba.njit("void(i8[::1], i8, i8, i8)", nogil=True, cache=True)(run_images)
+    finally:
+        del _PENDING[digest]
+
+
+def build(recording: Recording) -> Callable[..., None]:
+    run_images = _compile(recording)
+
+    def run(count: int, arguments: Sequence[Argument]) -> None:
+        numbers = np.array([v if isinstance(v, float | int) else 0 for v in arguments], np.float32)
+        addresses = np.array(
+            [
+                value.data_ptr() if isinstance(value, torch.Tensor) else numbers[slot:].ctypes.data
+                for slot, value in enumerate(arguments)
+            ],
+            np.int64,
+        )
+        threads = max(1, min(kernel_threads(), count // SMALLEST_SHARE))
+        blocks = -(-count // vector_code.WIDTH)
+        share = -(-blocks // (threads * SHARES_PER_THREAD)) * vector_code.WIDTH
+        starts = iter(range(0, count, share))
+
+        # The default holds the memory, which a Ctrl-C in the caller would free mid-kernel.
+        def work(in_use: object = (arguments, numbers)) -> None:
+            for start in starts:
+                run_images(addresses, count, start, min(start + share, count))
+
+        helpers = [_pool().submit(work) for _ in range(threads - 1)]
+        work()
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+
+    return run

@@ -1,0 +1,298 @@
+"""Values that record the arithmetic done on them.
+
+Python's own loops and branches run while recording, so they unroll. `loop` and `when` run on the
+device, and only a `Cell` carries a value out of them.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, NoReturn
+
+import torch
+
+Kind = Literal["float", "word", "bool"]  # float32, uint32 and a flag
+Argument = torch.Tensor | float | None
+Signature = tuple[torch.dtype | type[float] | None, ...]
+
+KINDS: dict[torch.dtype, Kind] = {
+    torch.float32: "float",
+    torch.int32: "word",
+    torch.int64: "word",  # its low half
+    torch.bool: "bool",
+}
+EFFECTS = {"store", "assign", "loop", "when", "end"}
+NEVER_SHARED = EFFECTS | {"cell", "read", "load", "settle"}  # it matters when these run
+PER_LANE = {"cell", "load", "open_pixels"}  # all else differs between lanes only if its inputs do
+# The kinds of input that each operation takes, by their first letters.
+INPUT_KINDS = {
+    op: kinds.split()
+    for ops, kinds in {
+        "add sub mul": "ff ww",
+        "div less maximum minimum": "ff",
+        "and or xor": "ww bb",
+        "shift_left shift_right": "ww",
+        "negate abs sqrt ceil exp2 log2 settle store": "f",
+        "not any when": "b",
+        "convert view": "f w",
+        "where": "bff",
+        "loop at gather": "w",
+        "pixel": "fw",
+        "assign": "ff ww",
+        "cell": "f w",
+    }.items()
+    for op in ops.split()
+}
+
+
+class Step(NamedTuple):
+    op: str
+    kind: Kind
+    inputs: tuple[int, ...]  # positions of earlier steps
+    detail: Any = None  # a constant's value, a buffer's slot, a column
+
+
+@dataclass(eq=False)
+class Recording:
+    name: str
+    arguments: list[str]
+    signature: Signature
+    has_special_units: bool  # GPUs compute exp2 and log2 in hardware
+    steps: list[Step] = field(default_factory=list)
+    most_registers: int | None = None  # of a GPU thread; None leaves it to the assembler
+    # By open block: the steps that can be shared, and the positions of all its values.
+    _blocks: list[tuple[dict[Step, int], set[int]]] = field(default_factory=lambda: [({}, set())])
+    _per_lane: set[int] = field(default_factory=set)
+
+    def add(self, step: Step) -> int:
+        """The step's position: an earlier one's, if that has the same value and is in scope."""
+        for shared, _ in self._blocks:
+            if step in shared:
+                return shared[step]
+        self._check(step)
+        position = len(self.steps)
+        if step.op in ("loop", "when"):
+            self._blocks.append(({}, set()))
+        elif step.op == "end":
+            self._blocks.pop()
+        elif step.op not in NEVER_SHARED:
+            self._blocks[-1][0][step] = position
+        self._blocks[-1][1].add(position)
+        if step.op in PER_LANE or (step.op != "any" and self._per_lane.intersection(step.inputs)):
+            self._per_lane.add(position)
+        self.steps.append(step)
+        return position
+
+    def _check(self, step: Step) -> None:
+        op, inputs = step.op, step.inputs
+        kinds = [self.steps[position].kind for position in inputs]
+        if op in INPUT_KINDS and "".join(kind[0] for kind in kinds) not in INPUT_KINDS[op]:
+            raise TypeError(f"{op} cannot take {' and '.join(kinds)}")
+        if op in ("convert", "view") and {step.kind, *kinds} != {"float", "word"}:
+            raise TypeError(f"{op} goes between float and word, not {kinds[0]} and {step.kind}")
+        if not all(any(position in block for _, block in self._blocks) for position in inputs):
+            raise TypeError("a value has escaped its `loop` or `when`: carry it out in a Cell")
+        if op in ("loop", "when", "at", "pixel") and inputs[-1] in self._per_lane:
+            raise TypeError(f"`{op}` needs a value that is the same in every lane")
+
+    def slots(self, *ops: str) -> set[int]:
+        """The arguments that these operations use."""
+        return {step.detail[0] for step in self.steps if step.op in ops}
+
+    def finish(self) -> None:
+        if len(self._blocks) > 1:
+            raise TypeError("a `loop` was left early: the device has no break or return")
+        for slot in self.slots("store") & self.slots("at", "gather", "pixel"):
+            raise TypeError(f"{self.arguments[slot]} is stored to, so only `load` can read it")
+
+    def live_steps(self) -> list[tuple[int, Step]]:
+        """The steps that reach an effect, with their positions."""
+        needed: set[int] = set()
+        for position, step in reversed(list(enumerate(self.steps))):
+            if step.op in EFFECTS or position in needed:
+                needed.update((position, *step.inputs))
+        return [(position, self.steps[position]) for position in sorted(needed)]
+
+
+ACTIVE: ContextVar[Recording] = ContextVar("recording")
+
+
+def has_special_units() -> bool:
+    return ACTIVE.get().has_special_units
+
+
+def limit_registers(count: int) -> None:
+    ACTIVE.get().most_registers = count
+
+
+def record(op: str, kind: Kind, *inputs: "Lanes", detail: Any = None) -> "Lanes":
+    if any(value.recording is not ACTIVE.get() for value in inputs):
+        raise TypeError("a value has escaped the kernel that recorded it")
+    step = Step(op, kind, tuple(value.position for value in inputs), detail)
+    return Lanes(ACTIVE.get().add(step), kind)
+
+
+def constant(value: "Number", kind: Kind = "float") -> "Lanes":
+    if isinstance(value, Lanes):
+        return value
+    if kind != "float" and not (isinstance(value, int) and 0 <= value < 2**32):
+        raise TypeError(f"{value!r} is not a {kind}")
+    return record("constant", kind, detail=float(value) if kind == "float" else int(value))
+
+
+def _binary(
+    op: str, *, neutral: int | None = None, swap: bool = False, flag: bool = False
+) -> Callable[["Lanes", "Number"], "Lanes"]:
+    def method(self: "Lanes", other: "Number") -> "Lanes":
+        if not isinstance(other, Lanes | int | float):
+            return NotImplemented
+        if not isinstance(other, Lanes) and other == neutral and self.kind != "bool":
+            return self
+        pair = (self, constant(other, self.kind))
+        return record(op, "bool" if flag else self.kind, *(pair[::-1] if swap else pair))
+
+    return method
+
+
+class Lanes:
+    """One number for each image in flight."""
+
+    def __init__(self, position: int, kind: Kind) -> None:
+        self.position, self.kind, self.recording = position, kind, ACTIVE.get()
+
+    __add__ = __radd__ = _binary("add", neutral=0)
+    __mul__ = __rmul__ = _binary("mul", neutral=1)
+    __sub__, __rsub__ = _binary("sub", neutral=0), _binary("sub", swap=True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", swap=True)
+    __lt__, __gt__ = _binary("less", flag=True), _binary("less", swap=True, flag=True)
+    __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
+    __lshift__, __rshift__ = _binary("shift_left"), _binary("shift_right")
+
+    def __neg__(self) -> "Lanes":
+        return record("negate", "float", self)
+
+    def __abs__(self) -> "Lanes":
+        return record("abs", "float", self)
+
+    def __invert__(self) -> "Lanes":
+        return record("not", "bool", self)
+
+    def _unknown(self, *_: object) -> NoReturn:
+        raise TypeError("a lane's value is unknown while recording: use <, >, `where` or `when`")
+
+    __bool__ = __eq__ = __ne__ = __le__ = __ge__ = _unknown
+
+    def sqrt(self) -> "Lanes":
+        return record("sqrt", "float", self)
+
+    def ceil(self) -> "Lanes":
+        return record("ceil", "float", self)
+
+    def to(self, kind: Kind) -> "Lanes":
+        """Convert between a float and a word, read as a signed integer."""
+        return record("convert", kind, self)
+
+    def view(self, kind: Kind) -> "Lanes":
+        """The same bits as another kind."""
+        return record("view", kind, self)
+
+
+Number = Lanes | float
+
+
+def where(flag: Lanes, chosen: Number, other: Number) -> Lanes:
+    """Between floats."""
+    return record("where", "float", flag, constant(chosen), constant(other))
+
+
+def maximum(value: Lanes, floor: Number) -> Lanes:
+    """NaN in `value` stays NaN."""
+    return record("maximum", "float", value, constant(floor))
+
+
+def minimum(value: Lanes, ceiling: Number) -> Lanes:
+    """NaN in `value` stays NaN."""
+    return record("minimum", "float", value, constant(ceiling))
+
+
+def any_lane(flag: Lanes) -> Lanes:
+    """Whether the flag is set for any image of the block. The same in every lane."""
+    return record("any", "bool", flag)
+
+
+def settled(value: Number) -> Number:
+    """The value, computed here and now. A compiler would rather put it off until after a long
+    loop, and keep all its ingredients in registers meanwhile."""
+    if isinstance(value, Lanes) and has_special_units():
+        return record("settle", "float", value)
+    return value
+
+
+class Cell:
+    """A number that loops and branches can change."""
+
+    def __init__(self, start: Number = 0.0, kind: Kind = "float") -> None:
+        self._cell = record("cell", kind, constant(start, kind))
+
+    @property
+    def value(self) -> Lanes:
+        return record("read", self._cell.kind, self._cell)
+
+    @value.setter
+    def value(self, value: Number) -> None:
+        record("assign", self._cell.kind, self._cell, constant(value, self._cell.kind))
+
+
+def loop(count: Lanes | int) -> Iterator[Lanes]:
+    """Count from 0 on the device. `count` is the same in every lane."""
+    counter = record("loop", "word", constant(count, "word"))
+    yield counter
+    record("end", "word", counter)
+
+
+@contextmanager
+def when(flag: Lanes) -> Iterator[None]:
+    """Branch on the device. `flag` is the same in every lane."""
+    branch = record("when", "bool", flag)
+    yield
+    record("end", "bool", branch)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A contiguous tensor: (columns, images), a table that all images share, or the pixels."""
+
+    slot: int
+    name: str
+    dtype: torch.dtype
+
+    def __post_init__(self) -> None:
+        if self.dtype.is_floating_point and self.dtype != torch.float32:
+            raise TypeError(f"{self.name} is {self.dtype}, but kernels work in float32")
+
+    @property
+    def kind(self) -> Kind:
+        if self.dtype not in KINDS:
+            raise TypeError(f"{self.name} is {self.dtype}, which only `pixels` can read")
+        return KINDS[self.dtype]
+
+    def load(self, column: int = 0) -> Lanes:
+        return record("load", self.kind, detail=(self.slot, column))
+
+    def store(self, column: int, value: Number) -> None:
+        if self.kind != "float":
+            raise TypeError(f"only floats are stored, but {self.name} is {self.dtype}")
+        record("store", "float", constant(value), detail=(self.slot, column))
+
+    def at(self, index: Lanes | int, plus: int = 0) -> Lanes:
+        """The table's entry at an index that is the same in every lane."""
+        return record("at", self.kind, constant(index, "word"), detail=(self.slot, plus))
+
+    def gather(self, index: Lanes, plus: int = 0) -> Lanes:
+        return record("gather", self.kind, index, detail=(self.slot, plus))
+
+    def pixels(self, per_image: int) -> Callable[[Lanes], Lanes]:
+        """Read (images, per_image) pixels as floats, at an index that all lanes share."""
+        opened = record("open_pixels", "float", detail=(self.slot, per_image))
+        return lambda index: record("pixel", "float", opened, index, detail=(self.slot,))

@@ -1,1 +1,0 @@
-"""The public functions: they check and lay out their arguments, and run a back end."""

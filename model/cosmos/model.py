@@ -1,0 +1,264 @@
+"""cosmos as the fit loop sees it."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spotfuse.errors import InputError
+from spotfuse.kernels import keyed_gamma, natural_step, theta_probs
+from spotfuse.kernels.guide import column_count
+from spotfuse.kernels.offset import demanding_images
+from spotfuse.model.camera import Camera, OffsetRule
+from spotfuse.model.cosmos import program, start, trials, updates
+from spotfuse.model.cosmos.own_programs import Traced
+from spotfuse.model.distributions import AffineBeta, Gamma
+from spotfuse.model.interface import Chunk, Chunks, Footprint, Summary
+from spotfuse.model.objective import Objective
+from spotfuse.model.optimiser import Globals, adam_step, global_parameter
+from spotfuse.model.settings import Settings
+from spotfuse.model.variables import VARIABLES
+
+PROGRAMS = {
+    "fused": (program.fused_model, program.fused_guide),
+    "sites": (program.model, program.guide),
+}
+AOI_SHARE = 0.5  # of the images' rate
+# The proximity's step is lengthened only once the spots' guides have settled, or it chases their
+# start. An extra step over LONGEST_EXTRA overshoots toward 0, where the ELBO is flat.
+SETTLED, MOST_LENGTHENING, LONGEST_EXTRA = 34, 7.0, 0.04
+DIM_LENGTHENING = 3.0  # spots that lengthen it this much are dim, and get twice the passes
+MOST_WIDENING = 200.0  # of the variance that is reported for it
+THETA_DRAWS, SITE_THETA_DRAWS = 128, 64
+THETA_STEPS, GLOBAL_STEP = 1 << 31, 3 << 30  # steps of the noise that no pass reaches
+
+
+class Cosmos:
+    """See `interface.Model`."""
+
+    @staticmethod
+    def footprint(settings: Settings) -> Footprint:
+        spots, columns = settings.spots, column_count(settings.spots)
+        # A fused chunk on a CPU stays below the size at which malloc returns pages.
+        working, chunk = 8 * columns + 130, {"cpu": 70e6, "cuda": 1.2e9}
+        if settings.program != "fused":
+            working, chunk = 2000 * (2**spots + spots), {"cpu": 400e6, "cuda": 16e9}
+        if not isinstance(settings.program, str):  # its parameters may span the AOIs
+            chunk = dict.fromkeys(chunk, 1e18)
+        return Footprint(4 * columns, working, 40 + 68 * spots, 300 * spots, chunk)
+
+    def __init__(self, chunks: Chunks, settings: Settings) -> None:
+        self.chunks, self.settings, chosen = chunks, settings, settings.program
+        self.replayable, self.own = chosen == "fused", not isinstance(chosen, str)
+        pair = PROGRAMS[chosen] if isinstance(chosen, str) else chosen
+        self.objective = Objective(pair, chunks.aois, chunks.device, self.replayable, self.own)
+        self.rate, self.most_lengthening = torch.zeros(2, dtype=torch.float32, device=chunks.device)
+        self.held = torch.zeros(2, dtype=torch.float64, device=chunks.device)  # `follow`'s counts
+        self.moments: dict[str, Tensor] = {}
+        self.unused: list[str] = []  # globals that a user's program leaves out
+        self._survey()
+
+    def _survey(self) -> None:
+        chunks, settings = self.chunks, self.settings
+        chunks.change(priors=settings.priors, spots=settings.spots, learned=settings.learned)
+        found = [
+            (start.measure_noise(inputs).cpu(), demanding_images(inputs.images, inputs.usable))
+            for inputs in (chunk.inputs for chunk in chunks)
+        ]
+        noise, sample = map(torch.cat, zip(*chunks.gather(found), strict=True))
+        camera, height_noise = start.typical_noise(noise, chunks.inputs)
+        camera = camera._replace(gain=(settings.start or {}).get("gain", camera.gain))
+        self.rule = OffsetRule(camera, demanding_images(sample))
+        chunks.change(height_noise=height_noise.to(chunks.device), offset=self.rule.camera.offset)
+
+    @property
+    def camera(self) -> Camera:
+        return self.rule.camera._replace(gain=float(self.globals.named["q_gain"][0].exp()))
+
+    @property
+    def patience(self) -> int:
+        return 2 if updates.lengthening(self.held, MOST_LENGTHENING) > DIM_LENGTHENING else 1
+
+    def identity(self) -> dict[str, Any]:
+        """A user's program is known by what it computes at the start values, not by its name."""
+        if not self.own:
+            return {}
+        self.start()
+        found = []
+        for chunk in self.chunks:
+            with self.objective.supplying(chunk, self.globals.named | chunk.state, at_means=True):
+                found.append(Traced(self.objective.program, chunk.inputs).log_probs())
+        totals: Counter[str] = Counter()
+        for each in self.chunks.gather(found):
+            totals.update(each)
+        return {"sites": [*totals], "model": torch.tensor([*totals.values()], dtype=torch.float64)}
+
+    def start(self) -> None:
+        chunks, inputs, camera, counts = self.chunks, self.chunks.inputs, self.rule.camera, []
+        for chunk in chunks:
+            chunk.state |= start.local_start(chunk.inputs, camera)
+            counts.append(start.tallies(chunk.inputs, chunk.state["q_images"]).cpu())
+        totals = torch.cat(chunks.gather(counts)).sum(0).to(chunks.device)
+        values = start.global_start(totals, camera.gain, inputs)
+        for name, given in (self.settings.start or {}).items():
+            mean, limits = totals.new_tensor(given), VARIABLES[name].limits
+            if mean.ndim and len(mean) != len(totals):
+                raise InputError(
+                    f"the start has {len(mean)} channels, but the data has {len(totals)}"
+                )
+            mean = mean.clamp(max=0.999 * limits(inputs)[1]) if limits else mean
+            # Its width belongs to the earlier data.
+            values[f"q_{name}"][..., 0] = global_parameter(name, mean, 3.0, inputs)[..., 0]
+        self.globals = Globals(inputs, values)
+        for chunk in chunks if self.own else ():
+            shared = {name: value.clone().requires_grad_() for name, value in values.items()}
+            with torch.enable_grad(), self.objective.supplying(chunk, shared | chunk.state):
+                traced = Traced(self.objective.program, chunk.inputs)
+                self.unused = traced.unused([*self.globals.guides(inputs)])
+
+    def state(self) -> dict[str, Any]:
+        offset, gain = self.rule.camera
+        return {
+            "globals": {name: value.clone() for name, value in self.globals.named.items()},
+            "extra": self.objective.extra,
+            "moments": self.moments,
+            "last_step": self.globals.last_step,
+            "offset": (offset.nodes, offset.error, gain),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        values, self.objective.extra, self.moments = (
+            {name: value.to(self.chunks.device, copy=True) for name, value in state[part].items()}
+            for part in ("globals", "extra", "moments")
+        )
+        self.globals = Globals(self.chunks.inputs, values)
+        self.globals.last_step.copy_(state["last_step"])
+        nodes, error, gain = state["offset"]
+        self.rule.camera = Camera(self.rule.camera.offset.with_nodes(nodes, error), gain)
+        self.chunks.change(offset=self.rule.camera.offset)
+
+    def pace(self, done: int, rate: float) -> None:
+        self.done = done
+        self.rate.fill_(rate)
+        # Only the fused kernel's gradient in the proximity is quiet enough for long steps.
+        self.most_lengthening.fill_(MOST_LENGTHENING if self.replayable and done >= SETTLED else 1)
+
+    def update(self, chunk: Chunk) -> dict[str, Tensor]:
+        shared, steps = self.globals.named, self.globals.split(self.globals.last_step)
+        held = updates.follow(chunk, shared["q_proximity"], steps["q_proximity"])
+        local = {name: chunk.state[name] for name in ("q_aois", "q_images")}
+        elbo, slopes = self.objective.gradients(chunk, shared | local, self.unused)
+        natural_step(local["q_images"], slopes.pop("q_images"), self.rate, chunk.inputs.side)
+        updates.step_backgrounds(
+            chunk, slopes.pop("q_aois"), shared["q_gain"], self.rate * AOI_SHARE
+        )
+        rows = torch.cat([slopes.pop(name).view(-1, 2) for name in shared])
+        return {"elbo": elbo, "held": held, "globals": rows} | {
+            f"extra {name}": slopes[name] for name in self.objective.extra
+        }
+
+    def update_shared(self, sums: dict[str, Tensor]) -> None:
+        self.held.copy_(sums["held"])
+        location, *others = self.globals.direction(sums["globals"])
+        step = self.globals.split(location[:, None])["q_proximity"]
+        extra = step * (updates.lengthening(self.held, self.most_lengthening) - 1)
+        step += extra.clamp(-LONGEST_EXTRA, LONGEST_EXTRA)
+        self.globals.step(location, others[0], others[1], self.rate)
+        for name, value in self.objective.extra.items():
+            moments = self.moments.setdefault(name, value.new_zeros(2, *value.shape))
+            adam_step(value, sums[f"extra {name}"].to(value.dtype), moments, self.done, self.rate)
+
+    def above(self, chunk: Chunk) -> dict[str, Tensor]:
+        """The means of the variables above the chunk's images."""
+        means = {name: each.mean for name, each in self.globals.guides(chunk.inputs).items()}
+        q_aois, q_gain = chunk.state["q_aois"], self.globals.named["q_gain"]
+        return means | program.background_point(q_aois, q_gain, chunk.inputs)
+
+    def propose(self, chunk: Chunk, done: int) -> int:
+        arguments = chunk.inputs, chunk.state["q_images"], self.above(chunk), done
+        if not self.own:
+            return trials.try_proposals(*arguments)
+
+        def elbo(guide: Tensor) -> Tensor:
+            parameters = self.globals.named | chunk.state | {"q_images": guide}
+            with self.objective.supplying(chunk, parameters):
+                return Traced(self.objective.program, chunk.inputs).image_elbos()
+
+        return trials.try_under(elbo, *arguments)
+
+    def trace(self) -> Tensor:
+        return self.globals.values.flatten()
+
+    def is_still(self, latest: Tensor, change: Tensor, jitter: Tensor) -> bool:
+        return self.globals.are_still(latest, change, jitter)
+
+    def review(self, thorough: bool) -> bool:
+        offset, gain = self.camera
+        if thorough or self.rule.is_stale(gain):
+            self.rule.measure(gain)
+        if changed := self.rule.camera.offset.nodes != offset.nodes:
+            self.chunks.change(offset=self.rule.camera.offset)
+        return changed
+
+    def elbo(self, chunk: Chunk, particles: int) -> Tensor:
+        # Asking for a gradient picks the kernel that the passes ran: no second one is compiled.
+        guide = {"q_images": chunk.state["q_images"].detach().requires_grad_()}
+        with torch.set_grad_enabled(self.replayable):
+            parameters = self.globals.named | chunk.state | guide
+            return self.objective.elbo(chunk, parameters, 1 if self.own else particles).detach()
+
+    def summarise(self, chunk: Chunk) -> Summary:
+        inputs, guide = chunk.inputs, chunk.state["q_images"]
+        probs, prior = self._theta(chunk) if self.replayable else self._theta_from_sites(chunk)
+        others = {"prior_log_odds": prior.logit().expand(inputs.usable.shape).float()}
+        return Summary(guide, probs.log().float(), others | self._backgrounds(chunk))
+
+    def _backgrounds(self, chunk: Chunk) -> dict[str, Tensor]:
+        above, used = self.above(chunk), chunk.inputs.aoi_frames > 0
+        return {n: v.where(used, math.nan)[:, 0] for n, v in above.items() if v.ndim == 3}
+
+    def _theta(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
+        """p(theta | image), and the prior that it holds: the mean of these same draws of pi."""
+        inputs, key, draws = chunk.inputs, self.chunks.key, {}
+        key[1] = GLOBAL_STEP
+        guides = self.globals.guides(inputs, self.globals.values.repeat(THETA_DRAWS, 1, 1))
+        for number, (name, guide) in enumerate(guides.items()):
+            noise = keyed_gamma(torch.stack(guide.gamma_shapes()), key, number)
+            draws[name] = guide.from_unit_gammas(noise.unbind())
+        key[1] = THETA_STEPS
+        given = {name: draws[name] for name in ("proximity", "pi", "lamda")}
+        given |= {"key": key, "on_target": inputs.on_target[:, None, None], "index": inputs.index}
+        return theta_probs(chunk.state["q_images"], inputs.side, **given), draws["pi"].mean(0)
+
+    def _theta_from_sites(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
+        probs = prior = chunk.inputs.number(0.0)
+        for draw in range(SITE_THETA_DRAWS):
+            self.chunks.key[1] = THETA_STEPS + draw
+            with self.objective.supplying(chunk, self.globals.named | chunk.state):
+                found = Traced(self.objective.program, chunk.inputs).theta(chunk.state["q_images"])
+            probs, prior = probs + found[0], prior + found[1]
+        return probs / SITE_THETA_DRAWS, prior / SITE_THETA_DRAWS
+
+    def estimates(self, bound: Tensor, on_target: Tensor) -> dict[str, Gamma | AffineBeta]:
+        found = self.globals.guides(self.chunks.inputs)
+        narrow, widening = found["proximity"], updates.lengthening(self.held, MOST_WIDENING)
+        size = 2 + (narrow.concentration - 2) / widening
+        found["proximity"] = AffineBeta(narrow.mean, size, narrow.low, narrow.high)
+        found |= {name: Gamma(*[found[name].mean * math.nan] * 2) for name in self.unused}
+        if "pi" in self.unused:  # it is still the share that is bound
+            found["pi"] = AffineBeta((bound + 0.5) / (on_target + 1), on_target + 1, 0.0, 1.0)
+        return found
+
+    def traces(self, history: Tensor) -> dict[str, Tensor]:
+        values = history.unflatten(1, (-1, 2)).to(self.chunks.device)
+        guides = self.globals.guides(self.chunks.inputs, values)
+        return {name: guide.mean for name, guide in guides.items() if name not in self.unused}
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "proximity_widening": math.sqrt(updates.lengthening(self.held, MOST_WIDENING)),
+            "offset_nodes": self.rule.camera.offset.nodes,
+            "offset_error": self.rule.camera.offset.error,
+        }

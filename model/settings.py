@@ -1,0 +1,134 @@
+"""What decides a fit's result."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from numbers import Integral
+from typing import Any
+
+from spotfuse.errors import InputError
+from spotfuse.kernels.guide import MOST_SPOTS
+from spotfuse.model.variables import GLOBALS
+
+Program = tuple[Callable[..., Any], Callable[..., Any]]  # a model and its guide
+MOST_PASSES = 10_000_000
+MAX_PASSES = 2000
+
+
+@dataclass(frozen=True)
+class Priors:
+    """Names and defaults are those of Tapqir's `config.yaml`."""
+
+    gain_std: float = 50.0
+    proximity_rate: float = 1.0
+    lamda_rate: float = 1.0
+    background_mean_std: float = 1000.0
+    background_std_std: float = 100.0
+    height_std: float = 10000.0
+    width_min: float = 0.75
+    width_max: float = 2.25
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if not (isinstance(value, int | float) and 0 < value < math.inf):
+                raise InputError(f"the prior setting {name} must be a positive number: {value!r}")
+        if self.width_min >= self.width_max:
+            raise InputError(f"width_min {self.width_min} is not below width_max {self.width_max}")
+
+    @property
+    def width_limits(self) -> tuple[float, float]:
+        return float(self.width_min), float(self.width_max)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options of `fit` that change its answer.
+
+    seed        0 to 2^32 - 1. One seed gives the same bits on one machine.
+    spots       K, the most spots in an image: 1 to 4.
+    priors      `Priors`, or a mapping that changes some of the data's own.
+    height_prior  "paper", or "learned", which finds dimmer spots.
+    program     "fused", "sites", or your own (model, guide), each called with `Inputs`.
+    passes      Run exactly this many, with the schedule stretched to suit.
+    max_passes  Cool down and stop by this many, converged or not.
+    start       An earlier `Fit` whose globals to start from.
+    """
+
+    priors: Priors
+    start: dict[str, Any] | None  # an earlier fit's means, by name
+    seed: int = 0
+    spots: int = 2
+    height_prior: str = "paper"
+    program: str | Program = "fused"
+    passes: int | None = None
+    max_passes: int = MAX_PASSES
+
+    @classmethod
+    def choose(
+        cls,
+        stored_priors: Mapping[str, float] | None,
+        priors: Priors | Mapping[str, float] | None = None,
+        start: Any = None,
+        **others: Any,
+    ) -> "Settings":
+        """From a caller's options, and the priors that came with the data."""
+        for name in others.keys() - cls.__dataclass_fields__.keys():
+            raise TypeError(f"there is no option {name!r}")
+        if start is not None and not hasattr(start, "posterior"):
+            raise InputError(f"start must be a Fit, such as spotfuse.load_fit gives: {start!r}")
+        means = start and {
+            n: start.posterior[n].values.tolist() for n in GLOBALS if start.posterior[n].count()
+        }
+        return cls(choose_priors(priors, stored_priors), means, **others)
+
+    def __post_init__(self) -> None:
+        limits = {"seed": (0, 2**32 - 1), "spots": (1, MOST_SPOTS), "max_passes": (1, MOST_PASSES)}
+        if self.passes is not None:
+            limits["passes"] = (1, MOST_PASSES)
+        for name, (low, high) in limits.items():
+            value = getattr(self, name)
+            if not isinstance(value, Integral) or not low <= int(value) <= high:
+                raise InputError(f"{name} must be a whole number from {low} to {high:,}: {value!r}")
+            object.__setattr__(self, name, int(value))
+        for name, choice in self._spot_priors().items():
+            if choice not in ("paper", "learned"):
+                raise InputError(f"{name} must be 'paper' or 'learned': {choice!r}")
+        own = (
+            isinstance(self.program, tuple | list) and [*map(callable, self.program)] == [True] * 2
+        )
+        if not own and self.program not in ("fused", "sites"):
+            raise InputError(
+                f"program must be 'fused', 'sites' or (model, guide): {self.program!r}"
+            )
+
+    def _spot_priors(self) -> dict[str, str]:
+        return {name: value for name, value in vars(self).items() if name.endswith("_prior")}
+
+    @property
+    def learned(self) -> frozenset[str]:
+        chosen = self._spot_priors().items()
+        return frozenset(name.removesuffix("_prior") for name, how in chosen if how == "learned")
+
+    @property
+    def program_name(self) -> str:
+        if isinstance(self.program, str):
+            return self.program
+        return ", ".join(getattr(part, "__name__", type(part).__name__) for part in self.program)
+
+    def record(self) -> dict[str, Any]:
+        """As plain values, for fit.nc and checkpoints."""
+        plain = dict(vars(self))
+        if self.start is None:
+            del plain["start"]
+        return plain | {"priors": asdict(self.priors), "program": self.program_name}
+
+
+def choose_priors(given: Priors | Mapping[str, float] | None, stored: Mapping | None) -> Priors:
+    """A mapping changes some of the priors that came with the data. `Priors` replaces them all."""
+    if isinstance(given, Priors):
+        return given
+    changes = {**(stored or {}), **(given or {})}
+    known = asdict(Priors())
+    for name in changes.keys() - known.keys():
+        raise InputError(f"there is no prior setting {name!r}; choose from {', '.join(known)}")
+    return Priors(**changes)
