@@ -24,7 +24,8 @@ from bench.workloads import TAPQIR_STEPS, count, seconds, some_images
 from spotfuse.files import write_tapqir_data
 from spotfuse.files.tables import read_offset
 from spotfuse.files.tapqir_data import tapqir_order
-from spotfuse.inference.settings import choose_device, choose_priors
+from spotfuse.inference.device import choose_device
+from spotfuse.model.settings import choose_priors
 
 # Images in a batch, by device. Each side is timed at the best of its sizes.
 BATCHES = {

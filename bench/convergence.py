@@ -5,16 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
 import spotfuse
-from bench.scores import GLOBALS, change, elbo_per_image, is_finite, scores
 from bench.tables import Study, table, verdict
-from spotfuse import Fitter
+from harness.movies import camera, decay
+from harness.scores import GLOBALS, change, is_finite, scores
+from harness.tapqir_fit import against_tapqir, tapqir_arrays
 from spotfuse.data import Dataset
-from spotfuse.kernels import image_elbo
-from tests.fitted import tapqir_arrays, tapqir_data, tapqir_guide
 
 # name -> the simulation's settings, the most passes, and the share of calls that may change
 STOPPING = {
@@ -26,58 +22,6 @@ STOPPING = {
 }
 SEEDS = 5
 CAMERAS = [(1, 10), (5, 10), (1, 150), (75, 150), (1, 5000), (20, 5000), (200, 400), (200, 5000)]
-
-
-def camera(gain: float, background: float) -> dict[str, float]:
-    """Settings at which spots stand as far above the background's noise as at the defaults."""
-    height = 3000 * (gain * background / (7 * 150)) ** 0.5
-    return {"gain": gain, "background": background, "height": height}
-
-
-def decay(frames: int) -> dict[str, Any]:
-    return {"frames": frames, "background": np.geomspace(450, 150, frames)[:, None]}
-
-
-def against_tapqir(device: str | torch.device, seed: int, draws: int = 64) -> dict[str, float]:
-    """Our fit of the data set that Tapqir fitted in tests/data/fit.npz, beside its fit."""
-    data, theirs = tapqir_data(), tapqir_arrays()
-    fitter = Fitter(data, device, seed)
-    while not fitter.done:
-        fitter.step()
-    fit = fitter.result()
-    ours = {
-        name: torch.tensor(fit.posterior[name].values, dtype=torch.float32)
-        for name in (*GLOBALS, "background_mean", "background_sd")
-    }
-
-    def elbos(guide: torch.Tensor, mean: Any, sd: Any) -> torch.Tensor:
-        """Each image's ELBO under our globals, with that fit's own background for its AOI."""
-        total = 0.0
-        for step in range(draws):
-            total += image_elbo(
-                data.images,
-                data.xy.float(),
-                guide,
-                data.offset,
-                **{name: ours[name] for name in GLOBALS},
-                background_mean=torch.as_tensor(mean).float().view(-1, 1, 1),
-                background_sd=torch.as_tensor(sd).float().view(-1, 1, 1),
-                on_target=data.on_target[:, None, None],
-                key=torch.tensor([seed + 1, step]),
-            ).double()
-        return total / draws
-
-    guide = fitter.workload.chunks[0].state["q_images"].cpu()
-    lead = elbos(
-        tapqir_guide(), theirs["guide/background_mean_loc"], theirs["guide/background_std_loc"]
-    ) - elbos(guide, ours["background_mean"], ours["background_sd"])
-    agree = fit.posterior["call"].values[..., 0] == (theirs["p_specific"] > 0.5)
-    return {
-        "elbo": elbo_per_image(fit),
-        "calls": float(agree[theirs["on_target"]].mean()),
-        "beaten": float((lead > 2).double().mean()),
-        "ahead": float((lead < -2).double().mean()),
-    }
 
 
 @dataclass

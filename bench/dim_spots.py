@@ -4,18 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from bench.scores import scores
 from bench.tables import Study, table, verdict
+from harness.movies import NO_LOSS, PRIORS, two_populations
+from harness.scores import scores
 from spotfuse.api.fit import Fit
-
-PRIORS = ("paper", "learned")
-NO_LOSS = 0.003  # of MCC: about two calls in 2,500
-
-
-def two_populations(dim: float, bright: float) -> dict[str, np.ndarray]:
-    """Every other AOI of the usual ten has the dim spots."""
-    return {"height": np.tile([dim, bright], 5)[:, None, None]}
-
 
 # name -> the simulation's settings, and the learned prior's target (None: the paper's prior's MCC)
 BRIGHTNESS: dict[str, tuple[dict[str, Any], float | None]] = {

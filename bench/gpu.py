@@ -22,16 +22,16 @@ import torch
 
 import spotfuse
 from bench import workloads
-from bench.compiled import LAUNCH_SHAPES, launching, machine_code
+from bench.compiled import LAUNCH_SHAPES, launching
 from bench.workloads import count, seconds, set_a
-from spotfuse.kernels import image_elbo
+from harness.compiled import machine_code
 
 MINUTES = 8  # for all the parts together
 INSTRUCTIONS_PER_CLOCK, SPECIAL_PER_CLOCK = 128, 16  # of one multiprocessor, over all threads
 # Without the caching allocator every tensor has bounds of its own. Graphs need the cache.
 SANITIZED = """
-import spotfuse, spotfuse.inference.replay, bench.workloads as w
-spotfuse.inference.replay.Replayed.__call__ = lambda self: self.function()
+import spotfuse, spotfuse.inference.passes, bench.workloads as w
+spotfuse.inference.passes.Replayed.__call__ = lambda self: self.function()
 spotfuse.fit(w.set_a(aois=3, controls=2, frames=37), "cuda", passes=24)
 data = w.set_a(aois=1, controls=1, frames=19)
 w.likelihood(data, "cuda", data.offset)(), w.likelihood(data, "cuda", data.offset.with_nodes(6))()
@@ -77,14 +77,6 @@ def first_fit():
     yield "A first `fit`, with nothing compiled", f"{elapsed:.0f} s", "30 s", elapsed <= 30
 
 
-def _elbo_kernel(data):
-    inputs = spotfuse.prepare(data, "cuda")
-    guide = inputs.start["q_images"].requires_grad_()
-    parents = {name: workloads.SET_A[name] for name in ("gain", "proximity", "pi", "lamda")}
-    parents |= {"background_mean": 280.0, "background_sd": 1.0, "key": torch.tensor([0, 0]).cuda()}
-    return inputs, lambda: image_elbo(inputs.images, inputs.xy, guide, inputs.offset, **parents)
-
-
 def steps():
     data = set_a(device="cuda")
     rate = count(data) / seconds(workloads.fit_step(data, "cuda"), "cuda")
@@ -92,7 +84,7 @@ def steps():
     small = seconds(workloads.fit_step(set_a(aois=5, controls=5, frames=500), "cuda"), "cuda")
     yield "SVI step, 5,000 images", f"{small * 1e3:.2f} ms", "1 ms", small <= 1e-3
 
-    inputs, kernel = _elbo_kernel(data)
+    inputs, kernel = workloads.elbo(data, "cuda")
     rate, card = count(data) / seconds(kernel, "cuda"), torch.cuda.get_device_properties(0)
     code = machine_code("image_elbo", 10 * card.major + card.minor, nodes=inputs.offset.nodes)
     clocks = card.multi_processor_count * card.clock_rate * 1e3
@@ -134,7 +126,7 @@ def large():
 def sweep():
     """A shape counts only if it gives the usual one's values."""
     data = set_a(device="cuda")
-    _, kernel = _elbo_kernel(data)
+    _, kernel = workloads.elbo(data, "cuda")
     usual = kernel().detach()
     for shape in LAUNCH_SHAPES:
         with launching(*shape) as description:

@@ -102,7 +102,9 @@ def checkpoints(folder: Path, data: spotfuse.Dataset, device: str) -> None:
 
 def traffic(device: str) -> None:
     fitter, sizes = spotfuse.Fitter(spotfuse.simulate(), device), []
-    with mock.patch.object(fitter.ranks, "add_up", lambda tensor: sizes.append(tensor.nbytes)):
+    with mock.patch.object(
+        fitter.workload.ranks, "add_up", lambda tensor: sizes.append(tensor.nbytes)
+    ):
         fitter.step()
     show(
         "Exchanged per step", f"{sum(sizes)} bytes in {len(sizes)} all-reduce, at any size of data"

@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 import torch
 
-from bench.scores import GLOBALS, elbo_per_image, interval, scores
 from bench.tables import Study, table, verdict
+from harness.scores import GLOBALS, elbo_per_image, interval, scores
 from spotfuse import Fitter
 from spotfuse.api.fit import Fit
 from spotfuse.data import Dataset
 from spotfuse.kernels import ImageGuide
-from spotfuse.kernels.guide import BACKGROUND_COLUMNS
+from spotfuse.kernels.guide import by_spot
 from spotfuse.model import Priors
 
 # Settings and MCC from Ordabayev, Friedman, Gelles and Theobald, eLife 2022;11:e73860,
@@ -206,19 +206,21 @@ class Paper(Study):
         )
 
     def fit_from_truth(self, data: Dataset, seed: int) -> Fit:
-        """The optimum nearest to the simulation's own spots: no search, and no rival starts."""
+        """The optimum nearest to the simulation's own spots: no search, and no proposals."""
         fitter = Fitter(data, self.device, seed)
         (chunk,) = fitter.workload.chunks
         b, m, h, w, x, y = (
-            torch.tensor(data.truth[name].values, dtype=torch.float32, device=fitter.device)
+            torch.tensor(
+                data.truth[name].values, dtype=torch.float32, device=fitter.workload.device
+            )
             for name in ("background", "m", "height", "width", "x", "y")
         )
         size = torch.full_like(h, 100)
         true = ImageGuide(b, b, 10 * m - 5, h, size, w, size, 0.98 * x, 0.98 * y, 10 * size)
-        spots = true.pack(data.side, Priors().width_limits)[..., BACKGROUND_COLUMNS:]
+        spots = by_spot(true.pack(data.side, Priors().width_limits))
         lit = m.bool().any(-1)
-        chunk.state["q_images"][..., BACKGROUND_COLUMNS:][lit] = spots[lit]
-        with patch.object(fitter.schedule, "tries_rivals", return_value=False):
+        by_spot(chunk.state["q_images"])[lit] = spots[lit]
+        with patch.object(fitter.loop.schedule, "proposes", return_value=False):
             while not fitter.done:
                 fitter.step()
         return fitter.result()

@@ -16,7 +16,7 @@ from bench.workloads import SET_A, count, set_a
 # VmHWM, since getrusage would report the parent's peak. Linux only.
 CHILD = """
 import json, re, sys, time
-import spotfuse.inference, spotfuse.files, numba
+import spotfuse.api.fitter, spotfuse.files, numba
 def peak(): return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 imported = peak()
 data = spotfuse.load(sys.argv[1])

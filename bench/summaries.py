@@ -6,6 +6,7 @@ import time
 import torch
 
 from spotfuse import simulate
+from spotfuse.model import Camera
 from spotfuse.results import summarise_images
 
 TARGET_MICROSECONDS = {"cpu": 3.0, "cuda": 0.125}
@@ -23,19 +24,10 @@ def main() -> None:
     guide = (3 + torch.randn(18, *data.shape, device=device)).movedim(0, -1)
     theta = torch.randn(*data.shape, 3, device=device).log_softmax(-1)
     usable = torch.ones(data.shape, dtype=torch.bool, device=device)
-    seconds = []
+    camera, seconds = Camera(data.offset, 7.0), []
     for _ in range(4):
         start = time.perf_counter()
-        summary = summarise_images(
-            data.images,
-            data.xy,
-            usable,
-            guide,
-            theta,
-            gain=7.0,
-            offset=data.offset,
-            width_limits=(0.75, 2.25),
-        )
+        summary = summarise_images(data.images, data.xy, usable, guide, theta, camera, (0.75, 2.25))
         summary["chi2"].sum().item()  # waits for the device
         seconds.append(time.perf_counter() - start)
     each = 1e6 * min(seconds) / usable.numel()

@@ -12,9 +12,9 @@ import time
 import numpy as np
 import pytest
 import tifffile
-from microscope import write_glimpse
 
 import spotfuse
+from harness.glimpse import write_glimpse
 from spotfuse.cli.extract import extract as command
 
 AOIS, FRAMES, HEIGHT, WIDTH = 857, 790, 512, 1024

@@ -1,4 +1,4 @@
-"""The SVI step and the likelihood over many shapes of data: none may fall off a cliff.
+"""The SVI step over many shapes of data: none may fall off a cliff.
 
 pytest bench/test_steps.py -s      SPOTFUSE_REAL_DATA=data.tpqr adds a real data set
 """
@@ -69,14 +69,3 @@ def test_step_on_real_data(benchmark, times):
         for each in (data.images, data.xy, data.on_target)
     )
     measure(benchmark, times, "real data", spotfuse.Dataset(*tensors, data.offset), 2)
-
-
-@pytest.mark.parametrize("summed", ["compressed", "exact"])
-def test_likelihood(benchmark, summed):
-    data = workloads.set_a(aois=30, controls=30)
-    offset = data.offset if summed == "exact" else data.offset.compress(data.images, 6.6)
-    work = workloads.likelihood(data, DEVICE, offset)
-    gradients = benchmark.pedantic(
-        lambda: (work(), workloads.wait(DEVICE))[0], rounds=5, warmup_rounds=1
-    )
-    assert all(gradient.isfinite().all() for gradient in gradients)

@@ -10,7 +10,7 @@ from pyro.infer import SVI, TraceEnum_ELBO
 import spotfuse
 from spotfuse import model
 from spotfuse.data import camera_offset
-from spotfuse.kernels import ImageGuide, image_log_prob
+from spotfuse.kernels import ImageGuide, image_elbo, image_log_prob
 from spotfuse.kernels.likelihood import reference
 
 # The paper's data set A (Ordabayev et al. 2022), which took Tapqir 87,800 steps of 5,120 images.
@@ -51,9 +51,11 @@ def seconds(work, device, budget=1.0, warm_up=2):
 def fit_step(data, device, exact=False, **options):
     """One pass of the fit loop as a callable: Pyro, the kernels and the optimiser."""
     fitter = spotfuse.Fitter(data, device, passes=10**6, **options)
-    fitter.schedule.tries_rivals = lambda done: False  # `fit`'s time includes them
+    fitter.loop.schedule.proposes = lambda done: False  # `fit`'s time includes them
     if exact:
-        fitter.use_offset(data.offset)
+        rule = fitter.model.rule
+        rule.camera = rule.camera._replace(offset=data.offset)
+        fitter.workload.change(offset=data.offset)
     return fitter.step
 
 
@@ -93,6 +95,16 @@ def likelihood(data, device, offset, compiled_reference=False):
         offset.rules(images.device)
         forward = torch.compile(plain, fullgraph=True, dynamic=False)
     return lambda: torch.autograd.grad(forward(), leaves, cotangent)
+
+
+def elbo(data, device):
+    """The inputs, and `image_elbo` with its partial derivatives on them, at the start values."""
+    inputs = spotfuse.prepare(data, device)
+    guide = inputs.start["q_images"].requires_grad_()
+    parents = {name: SET_A[name] for name in ("gain", "proximity", "pi", "lamda")}
+    parents |= {"background_mean": 280.0, "background_sd": 1.0}
+    parents["key"] = torch.tensor([0, 0], device=device)
+    return inputs, lambda: image_elbo(inputs.images, inputs.xy, guide, inputs.offset, **parents)
 
 
 def some_images(data, images):

@@ -1,58 +1,24 @@
-"""Ready-made fits: Tapqir's (tests/data/fit.npz, 3 + 3 AOIs x 200 frames), and ideal ones."""
+"""Ready-made fits: Tapqir's stored one, and ideal ones."""
 
 import math
 from dataclasses import asdict
-from functools import cache
-from pathlib import Path
 
 import numpy as np
 import torch
+from scipy.special import logit
 from torch.distributions import Beta
 
-from spotfuse.data import Dataset
-from spotfuse.kernels import ImageGuide, Offset
-from spotfuse.model import Priors
+from harness.tapqir_fit import (
+    REACH,
+    SIDE,
+    WIDTH_LIMITS,
+    tapqir_arrays,
+    tapqir_data,
+    tapqir_image_guide,
+)
+from spotfuse.kernels import ImageGuide
+from spotfuse.model import Camera, Priors
 from spotfuse.results import GlobalFactor, build_posterior, coordinates, summarise_images
-
-SIDE, REACH, WIDTH_LIMITS = 14, 7.5, (0.75, 2.25)
-
-
-@cache
-def tapqir_arrays():
-    with np.load(Path(__file__).parent / "data" / "fit.npz") as file:
-        return dict(file)
-
-
-def tapqir_data(**changes):
-    """The data set, labelled on target. Keywords replace arguments of `Dataset`."""
-    arrays = tapqir_arrays()
-    labels = np.full((6, 200, 1), -1, np.int8)
-    labels[:3, :, 0] = arrays["true_z"]
-    arguments = {name: arrays[name].copy() for name in ("images", "xy", "on_target")}
-    offset = Offset(arrays["offset_samples"], arrays["offset_weights"])
-    return Dataset(**arguments | {"offset": offset, "labels": labels} | changes)
-
-
-def tapqir_image_guide():
-    """The per-image guide in natural units, in float64."""
-
-    def read(name):
-        values = torch.tensor(tapqir_arrays()[f"guide/{name}"])
-        return values.movedim(0, -1) if values.ndim == 4 else values
-
-    return ImageGuide(
-        read("b_loc"),
-        read("b_loc") * read("b_beta"),
-        read("m_probs").logit(eps=1e-12),
-        read("h_loc"),
-        read("h_loc") * read("h_beta"),
-        *map(read, ("w_mean", "w_size", "x_mean", "y_mean", "size")),
-    )
-
-
-def tapqir_guide():
-    """The packed float32 guide, (6, 200, 1, 18)."""
-    return tapqir_image_guide().pack(SIDE, WIDTH_LIMITS).float()
 
 
 def tapqir_factors():
@@ -129,11 +95,14 @@ def _posterior(data, guide, theta_log_probs, factors, backgrounds, level, attrs)
         usable,
         guide.pack(data.side, WIDTH_LIMITS).float(),
         theta_log_probs,
-        gain=float(factors["gain"].mean),
-        offset=data.offset,
-        width_limits=WIDTH_LIMITS,
-        level=level,
+        Camera(data.offset, float(factors["gain"].mean)),
+        WIDTH_LIMITS,
+        level,
     )
+    arrays = {name: values.numpy() for name, values in images.items()}
+    arrays["prior_log_odds"] = np.broadcast_to(logit(factors["pi"].mean), data.shape)
+    for name, values in zip(("background_mean", "background_sd"), backgrounds, strict=True):
+        arrays[name] = values.reshape(data.shape[0], data.shape[2])
     step = np.arange(0, 301, 5)
     approach = 1 + 0.3 * np.exp(-step / 40)
     traces = {name: np.multiply.outer(approach, factor.mean) for name, factor in factors.items()}
@@ -146,11 +115,9 @@ def _posterior(data, guide, theta_log_probs, factors, backgrounds, level, attrs)
         "fingerprint": data.fingerprint(),
     }
     return build_posterior(
-        {name: values.numpy() for name, values in images.items()},
+        arrays,
         factors,
         coords=coordinates(data),
-        background_mean=backgrounds[0],
-        background_sd=backgrounds[1],
         traces=traces,
         attrs=usual | attrs,
         level=level,

@@ -10,6 +10,8 @@ from pyro.infer import Trace_ELBO, TraceEnum_ELBO
 from spotfuse import model
 from spotfuse.data import simulate
 from spotfuse.model import Inputs
+from spotfuse.model.cosmos.start import start_values
+from spotfuse.model.settings import Settings
 
 PROGRAMS = {"sites": (model.model, model.guide), "fused": (model.fused_model, model.fused_guide)}
 
@@ -27,11 +29,13 @@ def own_pyro_state():
         yield
 
 
-def inputs_of(data, device="cpu", **settings):
+def inputs_of(data, device="cpu", height_prior="paper", **settings):
+    settings |= {"learned": Settings.choose(None, height_prior=height_prior).learned}
     usable = data.mask[:, None, None].expand(data.shape)
     tensors = (data.images, data.xy.float(), data.on_target, usable)
     noise = torch.full(data.shape[2:], 160.0, dtype=torch.float64, device=device)
-    return Inputs(*(t.to(device) for t in tensors), data.offset, height_noise=noise, **settings)
+    settings |= {"height_noise": noise, "find_start": start_values}
+    return Inputs(*(t.to(device) for t in tensors), data.offset, **settings)
 
 
 def small_inputs(device="cpu", spots=2, side=14, channels=1, frames=2, offset=90, **settings):

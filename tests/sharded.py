@@ -19,18 +19,19 @@ def six_aois():
 def first_gradients(data, **options):
     """The ELBO's gradients in a fit's first step: the globals' summed, and these AOIs' own."""
     fitter, found = Fitter(data, "cpu", **options), {}
-    gradients, step = fitter.objective.gradients, fitter.globals.step
+    objective, shared = fitter.model.objective, fitter.model.globals
+    gradients, direction = objective.gradients, shared.direction
 
     def keep_local(*arguments):
         elbo, by_name = gradients(*arguments)
         found.update({name: by_name[name].clone() for name in ("q_aois", "q_images")})
         return elbo, by_name
 
-    def keep_shared(gradient, *arguments):
-        found.update(fitter.globals.split(gradient.clone()))
-        step(gradient, *arguments)
+    def keep_shared(gradient):
+        found.update(shared.split(gradient.clone()))
+        return direction(gradient)
 
-    fitter.objective.gradients, fitter.globals.step = keep_local, keep_shared
+    objective.gradients, shared.direction = keep_local, keep_shared
     fitter.step()
     return found
 

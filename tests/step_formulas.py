@@ -2,8 +2,16 @@
 
 import torch
 
-from spotfuse.kernels import follow_proximity, natural_step
-from spotfuse.kernels.operators import natural_step as limits
+from spotfuse.kernels.natural_step import (
+    CAUTION,
+    LOG_CONCENTRATION,
+    LOG_MEAN,
+    LONGEST_MOVE,
+    PRESENCE,
+    WIDTH,
+    natural_step,
+)
+from spotfuse.model.cosmos.updates import follow_proximity
 
 SIDE, COUNT = 14, 31
 
@@ -22,19 +30,19 @@ def _natural_step(guide, gradient, rate):
         return (log_spare.exp() + 2) * logit.sigmoid() * (-logit).sigmoid() + 1
 
     def beta_size(log_spare, draws):
-        return draws / 2 * log_spare.exp() / (log_spare.exp() + 2) / limits.CAUTION
+        return draws / 2 * log_spare.exp() / (log_spare.exp() + 2) / CAUTION
 
-    half = torch.full_like(present, 1 / 2 / limits.CAUTION)
-    of_spots = [(-spot[0]).sigmoid() / limits.CAUTION, spot[2].exp() + 1, half]
+    half = torch.full_like(present, 1 / 2 / CAUTION)
+    of_spots = [(-spot[0]).sigmoid() / CAUTION, spot[2].exp() + 1, half]
     of_spots += [beta_mean(spot[3], spot[4]), beta_size(spot[4], 1)]
     of_spots += [beta_mean(spot[5], spot[7]), beta_mean(spot[6], spot[7]), beta_size(spot[7], 2)]
     of_spots = (torch.stack(of_spots, -1) * present[..., None]).flatten(1)
     information = torch.cat([guide[:, 1:2].exp() + 1, half[:, :1], of_spots], 1)
     gamma, position = (
-        [limits.LOG_MEAN, limits.LOG_CONCENTRATION],
-        (4 * limits.LONGEST_MOVE / (SIDE + 1), -6, 6),
+        [LOG_MEAN, LOG_CONCENTRATION],
+        (4 * LONGEST_MOVE / (SIDE + 1), -6, 6),
     )
-    spot_limits = [limits.PRESENCE, *gamma, limits.WIDTH, gamma[1], position, position, gamma[1]]
+    spot_limits = [PRESENCE, *gamma, WIDTH, gamma[1], position, position, gamma[1]]
     longest, lowest, highest = guide.new_tensor(gamma + spot_limits * present.shape[1]).T
     return (guide + (rate * gradient / information).clamp(-longest, longest)).clamp(lowest, highest)
 

@@ -11,7 +11,8 @@ from scenes import assert_values_match, make_guided_scene, make_scene, real_offs
 from torch.autograd import forward_ad
 
 from spotfuse.kernels import choose_backend, image_log_prob, sum_to
-from spotfuse.kernels.operators import elbo, log_prob
+from spotfuse.kernels.elbo import operator as elbo
+from spotfuse.kernels.likelihood import operator as likelihood
 
 
 def log_prob_problem(device, dtype=torch.float32, **options):
@@ -129,7 +130,7 @@ def test_the_result_can_be_changed_in_place(device, problem):
 
 
 def test_the_operators_pass_opcheck(device, problem, monkeypatch):
-    calls, operators = [], {module: module.operator for module in (log_prob, elbo)}
+    calls, operators = [], {module: module.operator for module in (likelihood, elbo)}
 
     def spy(operator, *arguments):
         calls.append((operator, arguments))

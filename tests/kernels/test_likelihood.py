@@ -16,7 +16,7 @@ from scenes import (
 from scipy import special, stats
 
 from spotfuse.kernels import Offset, image_log_prob
-from spotfuse.kernels.reference import likelihood
+from spotfuse.kernels.likelihood.reference import TERMS_PER_CHUNK
 
 OFFSETS = {"constant": Offset(90), "exact": real_offset(), "rule": real_offset().with_nodes(4)}
 each_offset = pytest.mark.parametrize("offset", OFFSETS.values(), ids=OFFSETS)
@@ -190,13 +190,13 @@ def test_the_reference_passes_gradcheck_twice_over():
 def test_the_reference_gives_the_same_in_chunks(monkeypatch):
     scene = make_scene(7, 5, 2, real_offset())
     whole = scene.reference()
-    monkeypatch.setitem(likelihood.TERMS_PER_CHUNK, "cpu", 2 * 25 * 4 * 47)
+    monkeypatch.setitem(TERMS_PER_CHUNK, "cpu", 2 * 25 * 4 * 47)
     torch.testing.assert_close(scene.reference(), whole)
 
 
 @pytest.mark.parametrize("backend", ["auto", "reference"])
 def test_nothing_the_size_of_pixels_by_patterns_is_kept(monkeypatch, backend):
-    monkeypatch.setitem(likelihood.TERMS_PER_CHUNK, "cpu", 1 << 17)
+    monkeypatch.setitem(TERMS_PER_CHUNK, "cpu", 1 << 17)
     scene, kept = make_scene(20, offset=real_offset()), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()), lambda _: None):
         image_log_prob(scene.images, **scene.leaves(), offset=scene.offset, backend=backend)

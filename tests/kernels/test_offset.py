@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from scenes import make_scene, real_offset
 
 from spotfuse.kernels import Offset, image_log_prob
-from spotfuse.kernels.offset import compress
 
 CPU = torch.device("cpu")
 
@@ -120,7 +119,7 @@ def test_compression_meets_its_tolerance(device, background, gain):
 
 def test_ordinary_images_need_few_nodes_where_no_spot_is_imagined():
     scene = make_scene(offset=real_offset())
-    assert compress(scene.offset, scene.images, 7.0, 0.005, stray_spots=False).nodes <= 4
+    assert scene.offset.compress(scene.images, 7.0, 0.005, absent_spots=False).nodes <= 4
 
 
 def test_the_ladder_follows_the_tolerance_and_ends_in_the_exact_sum():

@@ -10,9 +10,10 @@ pytest.importorskip("triton")
 
 HERE = Path(__file__).parent
 QUICK = {
-    "test_likelihood.py": "(dim_to_bright or float32s_range or no_pixel_above or dent) and not exact"
-    " or every_pixel_type or signed_pixels or (among_the_offsets_bins and gapped)",
-    "test_elbo.py": "(every_gradient and nodes) or large_seeds or masked_image or theta_probs",
+    "test_likelihood.py": "(dim_to_bright or float32s_range or no_pixel_above or dent)"
+    " and not exact or every_pixel_type or signed_pixels or (among_the_offsets_bins and gapped)",
+    "test_elbo.py": "(every_gradient and nodes) or large_seeds or masked_image",
+    "test_theta.py": "theta_probs",
     "test_steps.py": "formula",
     "test_compiler.py": "generated and (seed0 or seed1 or seed2)",
 }

@@ -8,7 +8,7 @@ import interpreted
 import pytest
 
 pytest.importorskip("triton")
-compiled = pytest.importorskip("bench.compiled")
+compiled = pytest.importorskip("harness.compiled")
 
 A_MINUTE_MORE = {"tapqir-p14-exact", "tapqir-p17_k3-exact"}
 each_card = pytest.mark.parametrize("capability", [80, 90], ids="sm_{}".format)

@@ -3,22 +3,23 @@
 import numpy as np
 import pytest
 import torch
-from fitted import tapqir_arrays, tapqir_data, tapqir_factors, tapqir_guide
+from fitted import tapqir_factors
 from programs import PROGRAMS, estimator, inputs_of, set_parameters
 
-from spotfuse.inference.evaluation import theta_from_sites
+from harness.tapqir_fit import tapqir_arrays, tapqir_data, tapqir_guide
 from spotfuse.kernels import theta_probs
-from spotfuse.model.shared_sites import background_sd_floor, families
+from spotfuse.model.cosmos.own_programs import Traced
+from spotfuse.model.cosmos.program import background_sd_floor
+from spotfuse.model.optimiser import global_guide, global_parameter
 
 
 @pytest.fixture
 def fitted(device):
     inputs, arrays = inputs_of(tapqir_data(), device), tapqir_arrays()
     parameters = {"q_images": tapqir_guide()}
-    for name, family in families(inputs).items():
-        factor = tapqir_factors()[name]
+    for name, factor in tapqir_factors().items():
         mean, concentration = torch.tensor(factor.mean), torch.tensor(factor.concentration)
-        parameters[f"q_{name}"] = family.parameter(mean, concentration)
+        parameters[f"q_{name}"] = global_parameter(name, mean, concentration, inputs)
     mean, sd, gain = (
         torch.tensor(arrays[f"guide/{name}_loc"])
         for name in ("background_mean", "background_std", "gain")
@@ -43,14 +44,15 @@ def assert_tapqirs_p_specific(probs):
 
 @torch.no_grad()
 def test_p_specific_site_by_site(fitted):
-    draws = [theta_from_sites(*PROGRAMS["sites"], fitted[0]) for _ in range(100)]
+    inputs, parameters = fitted
+    draws = [Traced(PROGRAMS["sites"], inputs).theta(parameters["q_images"])[0] for _ in range(100)]
     assert_tapqirs_p_specific(torch.stack(draws).mean(0))
 
 
 def test_p_specific_fused(fitted, device):
     inputs, parameters = fitted
     draws = {
-        name: families(inputs)[name].guide(parameters[f"q_{name}"]).sample((500,))
+        name: global_guide(name, parameters[f"q_{name}"], inputs).sample((500,))
         for name in ("proximity", "pi", "lamda")
     }
     key, on_target = torch.tensor([0, 0]).to(device), inputs.on_target[:, None, None]

@@ -6,9 +6,10 @@ import tifffile
 import yaml
 from matplotlib.image import imread
 from matplotlib.text import Text
-from microscope import aoiinfo, noise_movie, write_glimpse, write_mat
+from movie_files import aoiinfo, noise_movie, write_mat
 
 import spotfuse
+from harness.glimpse import write_glimpse
 from spotfuse.cli import main
 from spotfuse.extraction.picture import draw
 from spotfuse.extraction.pipeline import run

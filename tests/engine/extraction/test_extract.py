@@ -7,9 +7,10 @@ import pytest
 import tifffile
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from microscope import TIME1, aoiinfo, noise_movie, write_glimpse, write_mat
+from movie_files import aoiinfo, noise_movie, write_mat
 
 import spotfuse
+from harness.glimpse import TIME1, write_glimpse
 from spotfuse import InputError, extract
 from spotfuse.extraction import ExtractionWarning
 

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from microscope import noise_movie, write_glimpse
+from movie_files import noise_movie
 
+from harness.glimpse import write_glimpse
 from spotfuse import InputError, Offset, extract
 from spotfuse.extraction import ExtractionWarning
 

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from microscope import TIME1, noise_movie, write_glimpse, write_micro_manager
+from movie_files import noise_movie, write_micro_manager
 
+from harness.glimpse import TIME1, write_glimpse
 from spotfuse import InputError
 from spotfuse.extraction.frames import select_frames
 from spotfuse.extraction.movies import open_movies

@@ -2,8 +2,9 @@ import errno
 import os
 
 import pytest
-from fitted import tapqir_data, tapqir_posterior
+from fitted import tapqir_posterior
 
+from harness.tapqir_fit import tapqir_data
 from spotfuse import InputError, export, save
 from spotfuse.files import atomic_write, save_posterior, write_tapqir_data
 

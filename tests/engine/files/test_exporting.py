@@ -4,9 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from fitted import tapqir_data, tapqir_posterior
+from fitted import tapqir_posterior
 from scipy.io import loadmat
 
+from harness.tapqir_fit import tapqir_data
 from spotfuse import InputError, export, load, save
 from spotfuse.files import save_posterior, write_tapqir_data
 

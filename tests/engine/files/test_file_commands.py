@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from fitted import tapqir_data, tapqir_posterior
+from fitted import tapqir_posterior
 
+from harness.tapqir_fit import tapqir_data
 from spotfuse import Offset, load, save, simulate
 from spotfuse.cli import main
 from spotfuse.files import save_posterior

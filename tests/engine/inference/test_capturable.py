@@ -53,7 +53,7 @@ def test_graph_replay_gives_the_bits_of_plain_steps(monkeypatch):
         torch.cuda.set_sync_debug_mode("default")
     while not replayed.done:
         replayed.step()
-    monkeypatch.setattr("spotfuse.inference.replay.Replayed.__call__", lambda self: self.function())
+    monkeypatch.setattr("spotfuse.inference.passes.Replayed.__call__", lambda self: self.function())
     plain = spotfuse.fit(data, "cuda", passes=40)
     assert replayed.result().posterior["log_odds"].equals(plain.posterior["log_odds"])
     assert replayed.result().elbo == plain.elbo

@@ -19,7 +19,7 @@ from spotfuse import Fitter, InputError, fit, load_fit, save, simulate
 DATA = simulate(2, 2, 100, seed=4)
 FIT = "fit data.nc --cpu --passes 36 --out"
 RESULTS = ["fit.nc", "report.html", "summary.csv"]
-STEP = "spotfuse.inference.fitter.Fitter.step"
+STEP = "spotfuse.api.fitter.Fitter.step"
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import spotfuse
-from bench.convergence import against_tapqir, camera, decay
-from bench.scores import change, elbo_per_image, interval, is_finite, scores
+from harness.movies import camera, decay
+from harness.scores import change, elbo_per_image, interval, is_finite, scores
+from harness.tapqir_fit import against_tapqir
 
 
 def test_does_better_than_tapqir_on_its_own_fit(device):

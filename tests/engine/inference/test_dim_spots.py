@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import spotfuse
-from bench.dim_spots import NO_LOSS, PRIORS, two_populations
-from bench.scores import is_finite, scores
+from harness.movies import NO_LOSS, PRIORS, two_populations
+from harness.scores import is_finite, scores
 
 
 def learned_fit(device="cpu", **settings):

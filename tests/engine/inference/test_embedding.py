@@ -80,8 +80,8 @@ def test_a_fit_starts_from_an_earlier_one(tmp_path):
     plain(torch.device("cpu")).save(tmp_path)
     earlier = load_fit(tmp_path)
     fitter = Fitter(data(1), "cpu", start=earlier)
-    for name, mean in fitter.globals.means().items():
-        np.testing.assert_allclose(mean, earlier.posterior[name], rtol=1e-9)
+    for name, guide in fitter.model.globals.guides(fitter.workload.inputs).items():
+        np.testing.assert_allclose(guide.mean, earlier.posterior[name], rtol=1e-9)
     while not fitter.done:
         fitter.step()
     warm, cold = fitter.result(), fit(data(1), "cpu")

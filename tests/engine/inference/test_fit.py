@@ -5,11 +5,10 @@ import pytest
 import torch
 
 import spotfuse
-from bench.scores import GLOBALS, change, elbo_per_image, interval, is_finite, scores
+from harness.scores import GLOBALS, change, elbo_per_image, interval, is_finite, scores
 from spotfuse import Fitter
 from spotfuse.api.fit import Fit
 from spotfuse.errors import InputError
-from spotfuse.inference.evaluation import final_elbo
 
 
 @cache
@@ -154,7 +153,7 @@ def test_the_elbos_standard_error_is_small_and_honest():
     runs = []
     for seed in range(12):
         fitter.workload.key[0] = seed
-        runs.append(final_elbo(fitter.workload, fitter.objective, fitter.globals.named))
+        runs.append(fitter.loop.final_elbo())
     elbos, errors = np.array(runs).T / 1200
     assert elbos.std(ddof=1) < 0.005
     assert 0.5 < elbos.std(ddof=1) / np.sqrt(np.mean(errors**2)) < 2
@@ -163,7 +162,7 @@ def test_the_elbos_standard_error_is_small_and_honest():
 
 def test_priors_are_settings():
     fit = spotfuse.fit(movie(), "cpu", priors={"lamda_rate": 1200, "width_max": 1.3})
-    # 1,200 images and a prior that is worth as many, with no stray spot in them.
+    # 1,200 images and a prior that is worth as many, with no nonspecific spot in them.
     assert 0.4 < (fit.posterior["lamda"] / usual_fit().posterior["lamda"]).item() < 0.65
     assert fit.posterior["width_upper"].max() <= np.float32(1.3)
 

@@ -54,7 +54,7 @@ def test_each_rank_reads_its_shard_and_only_the_first_speaks():
 
 
 def test_a_killed_rank_ends_the_job_which_resumes_on_other_ranks():
-    line, step = f"{FIT} --out job", "spotfuse.inference.fitter.Fitter.step"
+    line, step = f"{FIT} --out job", "spotfuse.api.fitter.Fitter.step"
     assert spawn(struck, line, step, 15, signal.SIGKILL, 1, ranks=3) == [1, -signal.SIGKILL, 1]
     assert printed().startswith("error: lost contact with another rank")
     assert printed().count("\n") == 1

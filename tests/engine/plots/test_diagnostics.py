@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 import torch
-from fitted import ideal_posterior, tapqir_data, tapqir_posterior
+from fitted import ideal_posterior, tapqir_posterior
 
+from harness.tapqir_fit import tapqir_data
 from spotfuse import Fit, Offset, fit, simulate
 from spotfuse.data import camera_offset
 from spotfuse.plots import diagnose

@@ -3,9 +3,10 @@ import io
 import matplotlib
 import numpy as np
 import pytest
-from fitted import ideal_posterior, tapqir_data, tapqir_posterior
+from fitted import ideal_posterior, tapqir_posterior
 from matplotlib.backend_bases import KeyEvent, MouseEvent
 
+from harness.tapqir_fit import tapqir_data
 from spotfuse import Fit, InputError, plots, simulate
 from spotfuse.plots import selection
 from spotfuse.plots.record import RecordView

@@ -7,11 +7,12 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-from fitted import ideal_posterior, tapqir_data, tapqir_posterior
+from fitted import ideal_posterior, tapqir_posterior
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from harness.tapqir_fit import tapqir_data
 from spotfuse import Fit, InputError, save, simulate
 from spotfuse.plots import markup, selection
 from spotfuse.plots.report import render_report

@@ -1,9 +1,10 @@
 import sys
 
 import pytest
-from fitted import tapqir_data, tapqir_posterior
+from fitted import tapqir_posterior
 from PIL import Image
 
+from harness.tapqir_fit import tapqir_data
 from spotfuse import Fit, save
 from spotfuse.cli import main
 from spotfuse.plots import record

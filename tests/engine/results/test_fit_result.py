@@ -5,11 +5,13 @@ import pandas as pd
 import pytest
 import torch
 import xarray as xr
-from fitted import tapqir_arrays, tapqir_data, tapqir_factors, tapqir_posterior
-from scipy import stats
+from fitted import tapqir_factors, tapqir_posterior
+from scipy import special, stats
 
 import spotfuse
+from harness.tapqir_fit import tapqir_arrays, tapqir_data
 from spotfuse import Fit, InputError, load_fit, simulate
+from spotfuse.model.cosmos.model import THETA_DRAWS
 from spotfuse.results import GlobalFactor, coordinates, join_coordinates
 from spotfuse.results.summary import classification
 
@@ -33,10 +35,11 @@ def test_every_variable_is_described(fit):
     assert fit.posterior["gain"].dims == () and fit.posterior["pi"].dims == ("channel",)
 
 
-def test_prior_log_odds_is_the_expected_logit(fit):
-    pi = stats.beta(*np.ravel(tapqir_factors()["pi"].beta_concentrations()))
-    expected = pi.expect(lambda p: np.log(p / (1 - p)), lb=0.1, ub=0.5)
-    assert fit.posterior["prior_log_odds"].item() == pytest.approx(expected, rel=1e-6)
+def test_prior_log_odds_is_the_logit_of_the_mean_of_pis_draws():
+    posterior = spotfuse.fit(tapqir_data(), "cpu", passes=20).posterior
+    pi = stats.beta(*np.ravel(GlobalFactor.read(posterior, "pi").beta_concentrations()))
+    found = special.expit(posterior["prior_log_odds"].item())
+    assert found == pytest.approx(pi.mean(), abs=4 * pi.std() / THETA_DRAWS**0.5)
 
 
 def test_another_level_equals_a_summary_made_at_that_level():

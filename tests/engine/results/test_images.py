@@ -1,16 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from fitted import (
-    WIDTH_LIMITS,
-    tapqir_arrays,
-    tapqir_guide,
-    tapqir_image_guide,
-    tapqir_theta_log_probs,
-)
+from fitted import tapqir_theta_log_probs
 from scipy import stats
 
+from harness.tapqir_fit import WIDTH_LIMITS, tapqir_arrays, tapqir_guide, tapqir_image_guide
 from spotfuse.kernels import ImageGuide, Offset
+from spotfuse.model import Camera
 from spotfuse.results import summarise_images
 
 GAIN = 7.14
@@ -28,7 +24,7 @@ def inputs():
 
 
 def summarise(tensors, offset=OFFSET):
-    return summarise_images(**tensors, gain=GAIN, offset=offset, width_limits=WIDTH_LIMITS)
+    return summarise_images(**tensors, camera=Camera(offset, GAIN), width_limits=WIDTH_LIMITS)
 
 
 def assert_same_bits(found, expected):

@@ -1,4 +1,4 @@
-"""How a fit compares with the truth, or with another fit. The tests use these too."""
+"""How a fit compares with the truth, or with another fit."""
 
 from typing import NamedTuple
 

@@ -1,18 +1,16 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
 import xarray as xr
 
 from bench.peer.guide import tapqir_guide
+from harness.tapqir_fit import tapqir_arrays
 
 IMAGE = ("aoi", "frame", "channel")
 
 
 @pytest.fixture(scope="module")
 def fitted():
-    with np.load(Path(__file__).parents[1] / "data" / "fit.npz") as stored:
-        return dict(stored)
+    return tapqir_arrays()
 
 
 @pytest.fixture

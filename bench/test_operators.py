@@ -1,0 +1,69 @@
+"""Each operator alone, under the name of its folder in kernels/, on 47,400 images like set A's.
+
+pytest bench/test_operators.py
+"""
+
+import pytest
+import torch
+
+import spotfuse
+from bench import workloads
+from spotfuse.inference.device import choose_device
+from spotfuse.kernels import keyed_gamma, theta_probs
+from spotfuse.model.cosmos.model import THETA_DRAWS
+
+DEVICE = choose_device(None).type
+
+
+@pytest.fixture(scope="module")
+def data():
+    return workloads.set_a(aois=30, controls=30)
+
+
+@pytest.fixture
+def key():
+    return torch.tensor([0, 0], device=DEVICE)
+
+
+def timed(benchmark, work):
+    """What `work` returns. The warm-up compiles."""
+    return benchmark.pedantic(
+        lambda: (work(), workloads.wait(DEVICE))[0], rounds=5, warmup_rounds=1
+    )
+
+
+@pytest.mark.parametrize("summed", ["compressed", "exact"])
+def test_likelihood(benchmark, data, summed):
+    offset = data.offset if summed == "exact" else data.offset.compress(data.images, 6.6)
+    gradients = timed(benchmark, workloads.likelihood(data, DEVICE, offset))
+    assert all(gradient.isfinite().all() for gradient in gradients)
+
+
+def test_elbo(benchmark, data):
+    """Forward and backward."""
+    inputs, elbo = workloads.elbo(data, DEVICE)
+    guide = inputs.start["q_images"]
+    (gradient,) = timed(benchmark, lambda: torch.autograd.grad(elbo().sum(), guide))
+    assert gradient.isfinite().all()
+
+
+def test_theta(benchmark, data, key):
+    """With a fit's number of draws."""
+    inputs = spotfuse.prepare(data, DEVICE)
+    guide, on_target = inputs.start["q_images"], inputs.on_target[:, None, None]
+    given = {
+        name: guide.new_full((THETA_DRAWS,), workloads.SET_A[name])
+        for name in ("proximity", "pi", "lamda")
+    }
+    given |= {"key": key, "on_target": on_target}
+    probs = timed(benchmark, lambda: theta_probs(guide, inputs.side, **given))
+    torch.testing.assert_close(probs.sum(-1), probs.new_ones(data.shape))
+
+
+def test_gamma(benchmark, data, key):
+    """One draw an image, forward and backward, at shapes from 0.1 to a million."""
+    shape = torch.logspace(-1, 6, workloads.count(data), device=DEVICE, requires_grad=True)
+    (slope,) = timed(
+        benchmark, lambda: torch.autograd.grad(keyed_gamma(shape, key, 0).sum(), shape)
+    )
+    assert slope.isfinite().all()
