@@ -102,7 +102,7 @@ def _posterior(data, guide, theta_log_probs, factors, backgrounds, level, attrs)
     arrays = {name: values.numpy() for name, values in images.items()}
     arrays["prior_log_odds"] = np.broadcast_to(logit(factors["pi"].mean), data.shape)
     for name, values in zip(("background_mean", "background_sd"), backgrounds, strict=True):
-        arrays[name] = values.reshape(data.shape[0], data.shape[2])
+        arrays[name] = np.where(data.mask[:, None], values.reshape(len(values), -1), np.nan)
     step = np.arange(0, 301, 5)
     approach = 1 + 0.3 * np.exp(-step / 40)
     traces = {name: np.multiply.outer(approach, factor.mean) for name, factor in factors.items()}

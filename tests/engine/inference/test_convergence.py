@@ -62,7 +62,11 @@ def test_one_image_is_enough():
 
 def test_at_max_passes_it_cools_down_and_says_that_it_has_not_converged():
     data, cooling = spotfuse.simulate(frames=100, seed=4), []
-    fit = spotfuse.fit(data, "cpu", max_passes=40, callback=lambda f: cooling.append(f.cooling))
+
+    def note(fitter):
+        cooling.append(fitter.passes >= fitter.loop.schedule.cool_from)
+
+    fit = spotfuse.fit(data, "cpu", max_passes=40, callback=note)
     assert fit.passes == len(cooling) == 40
     assert not cooling[0] and all(cooling[-10:])
     assert not fit.converged and "NOT converged" in repr(fit)

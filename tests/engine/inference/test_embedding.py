@@ -43,7 +43,7 @@ def test_arrays_on_the_device_are_fitted_where_they_lie(device, wrap):
     seen = []
     assert_same_bits(fit(there, device, passes=PASSES, callback=seen.append), plain(device))
     assert seen[0].workload.inputs.images.data_ptr() == images.data_ptr()
-    assert seen[0].fingerprint == data().fingerprint()
+    assert seen[0].workload.fingerprint == data().fingerprint()
     assert np.array_equal(images.cpu(), data().images)
 
 
