@@ -25,20 +25,15 @@ if TYPE_CHECKING:
     from spotfuse.model.settings import Priors as Priors
 
 _HOMES = {
-    "Fit": "api.fit",
-    "load_fit": "api.fit",
-    "Dataset": "data",
+    **dict.fromkeys(("Fit", "load_fit"), "api.fit"),
+    **dict.fromkeys(("Fitter", "fit", "prepare"), "api.fitter"),
+    **dict.fromkeys(("Dataset", "simulate"), "data"),
+    **dict.fromkeys(("load", "save"), "files"),
     "export": "api.exporting",
-    "load": "files",
-    "save": "files",
-    "simulate": "data",
-    "Fitter": "api.fitter",
-    "fit": "api.fitter",
-    "prepare": "api.fitter",
+    "extract": "extraction",
     "InputError": "errors",
     "Offset": "kernels",
     "Priors": "model",
-    "extract": "extraction",
 }
 _SUBPACKAGES = ("kernels", "kinetics", "model", "plots")
 __all__ = [*_HOMES]

@@ -26,6 +26,7 @@ from spotfuse.results.summary import classification, finite_mean
 
 MAX_MATLAB_BYTES = 2**31  # of one variable in a version 5 MAT file
 _NEEDED = ("p_specific", "p_theta", "p_present", "call", "snr", "chi2", "on_target", "mask")
+_RESULT_FILES = ("cosmos_params.tpqr", "cosmos_summary.csv", "p_specific.csv")
 _ROWS_AT_ONCE = 1 << 19
 _ESTIMATES = (*GLOBALS, *CONCENTRATIONS)
 _ENDS = {"Mean": "", "LL": "_lower", "UL": "_upper"}
@@ -57,16 +58,14 @@ def export(
     """
     posterior, data = _resolve(source, data)
     folder = Path(folder)
-    names = (
-        [] if posterior is None else ["cosmos_params.tpqr", "cosmos_summary.csv", "p_specific.csv"]
-    )
+    names = [] if posterior is None else [*_RESULT_FILES]
     if matlab and posterior is None:
         raise InputError("--matlab exports a fit's parameters, and this is only data")
     names += ["cosmos_params.mat"] * matlab
     # A Tapqir folder keeps the data.tpqr that was fitted: it holds what a copy would lose.
-    in_place = posterior is not None and _is_same_file(data, folder / "data.tpqr")
+    in_place = _is_same_file(data, folder / "data.tpqr")
     names += ["data.tpqr"] * (data is not None and not in_place)
-    if posterior is None and _is_same_file(data, folder / "data.tpqr"):
+    if posterior is None and in_place:
         raise InputError(f"{data} would replace itself; give another folder")
 
     with ExitStack() as stack:
@@ -102,7 +101,7 @@ def _resolve(source: Any, data: Any) -> tuple[xarray.Dataset | None, Dataset | P
             raise InputError("the source is already data; --data goes with a fit")
         return None, source
     posterior = getattr(source, "posterior", source)
-    for name in (*_NEEDED, *(n + end for n in _ESTIMATES for end in ("", "_lower", "_upper"))):
+    for name in (*_NEEDED, *(n + end for n in _ESTIMATES for end in _ENDS.values())):
         if name not in posterior:
             raise InputError(f"the fit has no {name}, which Tapqir's files need")
     if data is not None:
@@ -212,7 +211,6 @@ def _as_tensors(value: Any) -> Any:
 
 def tapqir_summary(posterior: xarray.Dataset, params: dict[str, Any]) -> pandas.DataFrame:
     """The content of cosmos_summary.csv. Masked AOIs enter none of its statistics."""
-
     level = float(posterior.attrs.get("level", 0.95))
     rows = {name: [params[name][key].tolist() for key in _ENDS] for name in _GLOBALS}
     counted = posterior["on_target"].values.astype(bool) & posterior["mask"].values.astype(bool)

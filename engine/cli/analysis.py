@@ -90,8 +90,7 @@ def kinetics(
     ] = None,
     channel: Annotated[str | None, Option(help="Analyse only the channel so named.")] = None,
     unit: Annotated[
-        str | None,
-        Option(help="frame or second.  [default: second, if there are time stamps]"),
+        str | None, Option(help="frame or second.  [default: second, if there are time stamps]")
     ] = None,
     exponentials: Annotated[int, Option(help="Most exponentials per dwell fit, 1-3.")] = 3,
     draws: Annotated[int, Option(help="Paths to sample for each AOI.")] = 10,
@@ -104,23 +103,13 @@ def kinetics(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier results.")] = False,
 ) -> None:
     """Rates, dwell times and time to first binding, from a fit."""
-    numbers = parse_numbers([controls], "--controls")
+    options = dict(locals())  # which `write_report` names alike
+    del options["fit"], options["out"]
+    options["controls"] = parse_numbers([controls], "--controls")
     from spotfuse.kinetics import write_report
 
     out = out or (fit.parent if fit.is_file() else fit) / "kinetics"
-    tables = write_report(
-        fit,
-        out,
-        draws=draws,
-        seed=seed,
-        exponentials=exponentials,
-        controls=numbers,
-        channel=channel,
-        unit=unit,
-        level=level,
-        plots=plots,
-        overwrite=overwrite,
-    )
+    tables = write_report(fit, out, **options)
     dwells = tables["dwell_times"]
     shown = {
         "Two-state rates": tables["rates"],

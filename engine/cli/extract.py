@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 from spotfuse.cli.parsing import parse_numbers
+from spotfuse.errors import InputError
 
 
 def _files(*names: str, help: str, metavar: str = "FILE") -> Any:
@@ -69,12 +70,15 @@ def extract(
     channels: Annotated[
         list[str] | None, Option("--channel", "--name", metavar="NAME", help="A channel's name.")
     ] = None,
-    dataset: Annotated[str | None, Option(metavar="NAME", help="The data set's name.")] = None,
-    ontarget_labels: Annotated[
-        list[Path] | None, _files(help="imscroll's intervals for the AOIs.")
+    name: Annotated[
+        str | None, Option("--dataset", metavar="NAME", help="The data set's name.")
     ] = None,
-    offtarget_labels: Annotated[
-        list[Path] | None, _files(help="imscroll's intervals for the controls.")
+    labels: Annotated[
+        list[Path] | None, _files("--ontarget-labels", help="imscroll's intervals for the AOIs.")
+    ] = None,
+    control_labels: Annotated[
+        list[Path] | None,
+        _files("--offtarget-labels", help="imscroll's intervals for the controls."),
     ] = None,
     imscroll_axes: Annotated[
         str | None,
@@ -102,7 +106,7 @@ def extract(
         bool | None, Option("--use-offtarget/--no-use-offtarget", hidden=True)
     ] = None,
     num_channels: Annotated[int | None, Option("--num-channels", "-C", hidden=True)] = None,
-    labels: Annotated[bool, Option("--labels", "-l", hidden=True)] = False,
+    use_labels: Annotated[bool, Option("--labels", "-l", hidden=True)] = False,
     no_input: Annotated[bool, Option("--no-input", hidden=True)] = False,
 ) -> None:
     """Cut AOIs out of a movie, and save them with a picture for checking.
@@ -110,7 +114,7 @@ def extract(
     Give --aois, --controls and --drift once for all channels, or once for each. Give the offset
     by one of --offset-box, --dark-movie and --offset.
     """
-    from spotfuse.errors import InputError
+    options = dict(locals())  # most of which `Request` names alike
     from spotfuse.extraction.api import check_picture_path
     from spotfuse.extraction.pipeline import run
     from spotfuse.extraction.request import Request, Switches, configured, tapqir_folder
@@ -121,29 +125,12 @@ def extract(
         folder, movies = named, None
     elif not (folder or movies or glimpse_folder):
         folder = Path()
-    request = Request(
-        movie=[*(movies or []), *(glimpse_folder or [])] or None,
-        aois=aois or None,
-        controls=controls or None,
-        drift=drift or None,
-        offset_box=offset_box,
-        dark_movie=dark_movie or None,
-        offset=offset,
-        side=side,
-        bin_size=bin_size,
-        frame_start=frame_start,
-        frame_end=frame_end,
-        frame_interval=frame_interval,
-        channels=channels or None,
-        name=dataset,
-        exclude=parse_numbers(exclude or [], "--exclude"),
-        labels=ontarget_labels or None,
-        control_labels=offtarget_labels or None,
-        imscroll_axes=imscroll_axes,
-    )
+    options["movie"] = [*(movies or []), *(glimpse_folder or [])]
+    options["exclude"] = parse_numbers(exclude or [], "--exclude")
+    given = {k: v for k, v in options.items() if k in Request.__dataclass_fields__ and v != []}
     box_parts = (offset_x, offset_y, offset_p)
-    switches = Switches(box_parts, frame_range, use_offtarget, num_channels, labels or None)
-    request = configured(request, folder, switches)
+    switches = Switches(box_parts, frame_range, use_offtarget, num_channels, use_labels or None)
+    request = configured(Request(**given), folder, switches)
 
     out = out or (folder or Path()) / "data.nc"
     refuse_existing(out, overwrite)

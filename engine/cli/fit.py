@@ -10,8 +10,7 @@ from spotfuse.cli.failures import interruptible
 from spotfuse.cli.parsing import parse_numbers, parse_settings, parse_size
 
 Cuda = Annotated[
-    bool | None,
-    Option("--cuda/--cpu", help="Where to fit.  [default: on a GPU, if there is one]"),
+    bool | None, Option("--cuda/--cpu", help="Where to fit.  [default: on a GPU, if there is one]")
 ]
 
 
@@ -66,14 +65,9 @@ def fit(
     """
     farewell = "Interrupted. The same command resumes."
     with interruptible(farewell if os.environ.get("RANK", "0") == "0" else "") as check:
-        options: dict[str, Any] = {
-            "seed": seed,
-            "spots": spots,
-            "priors": parse_settings(prior or [], "--prior"),
-            "height_prior": height_prior,
-            "program": program,
-            "passes": passes,
-        }
+        options: dict[str, Any] = {"seed": seed, "spots": spots, "height_prior": height_prior}
+        options |= {"program": program, "passes": passes}
+        options["priors"] = parse_settings(prior or [], "--prior")
         if max_passes is not None:
             options["max_passes"] = max_passes
         excluded = parse_numbers(exclude or [], "--exclude")

@@ -218,19 +218,16 @@ class _Block:
         """Pixels too mild to stand out in one frame, but that do so in their AOI's mean."""
         _, frames, channels = self.shape
         if frames >= RUN // 2:
-            sample = sample.flatten(0, 1)
-            rows, places = outliers.hot_pixels(
-                sample, distinct.flatten(), noise.flatten(), self.offset
-            )
+            records = sample.flatten(0, 1), distinct.flatten(), noise.flatten()
+            rows, places = outliers.hot_pixels(*records, self.offset)
             numbers = self.numbers[rows // channels, :, rows % channels]
             yield numbers.flatten(), places.repeat_interleave(frames)
 
     def _holes(self, lit: Tensor, noise: Tensor) -> _Found:
         """An image's darkest pixel, where it lies far below the next."""
         level = self._level() + self.offset.mean
-        for numbers, pixels in self._inspect(
-            lit & outliers.is_hole(self.low, level, noise, self.offset)
-        ):
+        suspect = lit & outliers.is_hole(self.low, level, noise, self.offset)
+        for numbers, pixels in self._inspect(suspect):
             low = self.low[numbers]
             others = torch.where(pixels > low[:, None], pixels, math.inf).amin(1)
             darkest = pixels == low[:, None]

@@ -215,14 +215,12 @@ class _Draws:
         for axis in "xy":
             near = torch.zeros(z.shape, dtype=torch.float32, device=self.device)
             if proximity > 0:
-                half_size = torch.full_like(
-                    near, ((reach / proximity) ** 2 - 1) / 2, dtype=torch.float64
-                )
+                size = (reach / proximity) ** 2 - 1
+                half_size = torch.full_like(near, size / 2, dtype=torch.float64)
                 up, down = self.gamma(half_size), self.gamma(half_size)
                 near = ((up - down) / (up + down)).float()
-            drawn[axis] = reach * torch.where(
-                specific, near[..., None], 2 * self.uniform(shape) - 1
-            )
+            anywhere = 2 * self.uniform(shape) - 1
+            drawn[axis] = reach * torch.where(specific, near[..., None], anywhere)
         return drawn
 
     def heights(self, mean: Tensor, count: int, cv: float) -> Tensor:

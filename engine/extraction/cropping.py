@@ -120,9 +120,8 @@ class Crops:
         reasons = {}
         for row in np.flatnonzero(outside.reshape(len(outside), -1).any(1)).tolist():
             frame, channel, axis = np.argwhere(outside[row])[0].tolist()
-            edge = (("left", "right"), ("top", "bottom"))[axis][
-                int(beyond[row, frame, channel, axis])
-            ]
+            edges = ("top", "bottom") if axis else ("left", "right")
+            edge = edges[int(beyond[row, frame, channel, axis])]
             reasons[row] = f"its crop crosses the {edge} edge in frame {frames[frame] + 1}"
             if len(movies) > 1:
                 reasons[row] += f" of channel {channel + 1}"

@@ -167,17 +167,13 @@ def _draw_shifts(axes: Axes, extraction: Extraction) -> None:
     if not extraction.shifts.any():
         _say(axes, "no drift was applied")
         return
-    data = extraction.data
+    data, several = extraction.data, len(extraction.data.channels) > 1
     for channel, name in enumerate(data.channels):
         for axis, (label, style) in enumerate([("dx", "-"), ("dy", "--")]):
-            axes.plot(
-                data.frame_numbers,
-                extraction.shifts[:, channel, axis],
-                style,
-                color=LINES[(channel if len(data.channels) > 1 else axis) % len(LINES)],
-                lw=1,
-                label=f"{label}, {name}" if len(data.channels) > 1 else label,
-            )
+            colour = LINES[(channel if several else axis) % len(LINES)]
+            shifts = extraction.shifts[:, channel, axis]
+            text = f"{label}, {name}" if several else label
+            axes.plot(data.frame_numbers, shifts, style, color=colour, lw=1, label=text)
     _label(axes, "frame", "pixels")
     _legend(axes)
 

@@ -126,9 +126,8 @@ def _read_stack(path: Path) -> _Stack:
         dtype = np.dtype(file.byteorder + key.dtype.char)
         grid = np.concatenate([_plane_grid(series, path) for series in group])
         stack = _Stack(grid, key.shape, dtype, key.is_final)
-        if claimed_planes(file) > grid.size or any(
-            record.levelno >= logging.ERROR for record in records
-        ):
+        complained = any(record.levelno >= logging.ERROR for record in records)
+        if claimed_planes(file) > grid.size or complained:
             stack.damage = f"is truncated or damaged after frame {len(grid)}"
             if not axes_survive_damage(file, group[0]):
                 raise InputError(f"{path} is truncated or damaged, and its frames cannot be placed")

@@ -6,15 +6,3 @@ from spotfuse.files.fit_file import load_posterior, save_posterior
 from spotfuse.files.loading import aoi_count, load
 from spotfuse.files.tables import read_table, write_csv
 from spotfuse.files.tapqir_data import write_tapqir_data
-
-__all__ = [
-    "aoi_count",
-    "atomic_write",
-    "load",
-    "load_posterior",
-    "read_table",
-    "save",
-    "save_posterior",
-    "write_csv",
-    "write_tapqir_data",
-]

@@ -65,10 +65,8 @@ def _without_images(data: Dataset) -> "xarray.Dataset":
         variables |= {f"{_TRUTH}{k}": (v.dims, v.values) for k, v in data.truth.data_vars.items()}
         if "spot" in data.truth.coords:
             variables["spot"] = ("spot", data.truth["spot"].values)
-    attributes = {
-        "name": data.name,
-        "priors": data.priors and json.dumps(data.priors, default=float),
-    }
+    priors = data.priors and json.dumps(data.priors, default=float)
+    attributes = {"name": data.name, "priors": priors}
     return xarray.Dataset(variables, attrs={k: v for k, v in attributes.items() if v is not None})
 
 
@@ -93,12 +91,10 @@ def read_data(path: Path, aois: slice) -> Dataset:
             for attribute, (name, dimensions) in _VARIABLES.items()
             if name in content.variables or attribute in ("xy", "on_target")
         }
-        histogram = (
-            _variable(content, f"offset_{n}", ("offset_bin",)) for n in ("value", "weight")
-        )
+        bins = [_variable(content, f"offset_{n}", ("offset_bin",)) for n in ("value", "weight")]
         return Dataset(
             _variable(content, "images", _PIXELS).values,
-            offset=as_offset(*(part.values for part in histogram)),
+            offset=as_offset(*(part.values for part in bins)),
             truth=_truth(content),
             channels=content["channel"].values.tolist() if "channel" in content.coords else None,
             name=content.attrs.get("name"),

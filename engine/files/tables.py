@@ -53,7 +53,8 @@ def read_table(
         raise InputError(f"{path}: past the limit of {MAX_BYTES >> 20} MB for a table")
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
-        return _columns(lines, required, optional, aliases or {}, headless)
+        header = _header(lines, required, aliases or {}, headless)
+        return _columns(lines, (*required, *optional), *header)
     except UnicodeDecodeError:
         raise InputError(f"{path}: not UTF-8 text; save it as CSV UTF-8") from None
     except (InputError, csv.Error) as error:
@@ -88,14 +89,9 @@ def _name(heading: str) -> str:
 
 
 def _columns(
-    lines: list[str],
-    required: Sequence[str],
-    optional: Sequence[str],
-    aliases: Mapping[str, str],
-    headless: bool,
+    lines: list[str], wanted: Sequence[str], start: int, separator: str, names: list[str]
 ) -> dict[str, np.ndarray]:
-    start, separator, names = _header(lines, required, aliases, headless)
-    places = {name: names.index(name) for name in (*required, *optional) if name in names}
+    places = {name: names.index(name) for name in wanted if name in names}
     for name in places:
         if names.count(name) > 1:
             raise InputError(f"line {start} names the column {name} twice")
@@ -110,7 +106,7 @@ def _columns(
         for name, place in places.items():
             text = row[place] if place < len(row) else ""
             cells[name].append((line, text.replace("\N{MINUS SIGN}", "-")))
-    if not cells[required[0]]:
+    if not cells[wanted[0]]:
         raise InputError("the table has no rows below its header")
     _check_decimal_marks([cell for column in cells.values() for cell in column], separator)
     return {name: np.array([_number(name, *cell) for cell in cells[name]]) for name in cells}

@@ -8,18 +8,10 @@ import yaml
 
 from spotfuse.errors import InputError
 from spotfuse.files.atomic import PathLike
+from spotfuse.model.settings import Priors
 
 MAX_BYTES = 1 << 20
-_PRIORS = (
-    "background_mean_std",
-    "background_std_std",
-    "gain_std",
-    "height_std",
-    "lamda_rate",
-    "proximity_rate",
-    "width_max",
-    "width_min",
-)
+_PRIORS = sorted(Priors.__dataclass_fields__)  # which are named as in config.yaml
 
 
 class _Loader(yaml.SafeLoader):

@@ -42,7 +42,10 @@ def read_archive(path: Path) -> Any:
         entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
     if "data.pkl" not in entries:
         raise InputError("a zip archive, but not one that Tapqir wrote")
-    return _resolved(_Unpickler(np.memmap(path, np.uint8, "r"), entries).load())
+    saved = _Unpickler(np.memmap(path, np.uint8, "r"), entries).load()
+    if not isinstance(saved, dict):
+        return saved
+    return {key: item.values if isinstance(item, _Array) else item for key, item in saved.items()}
 
 
 class _Unpickler(pickle.Unpickler):
@@ -125,14 +128,6 @@ class _Array:
             raise InputError(_TOO_SHORT)
         values = np.frombuffer(content, kind.dtype)
         self.values = values.reshape(shape, order="F" if fortran else "C")
-
-
-def _resolved(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {
-            key: item.values if isinstance(item, _Array) else item for key, item in value.items()
-        }
-    return value
 
 
 _ALLOWED: dict[tuple[str, str], Any] = {

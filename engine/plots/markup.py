@@ -88,9 +88,8 @@ def trace_svg(trace: Trace) -> str:
         parts.append(f'<path class="grid" d="M{left} {level:.1f}h{width}"/>')
         parts.append(_text(left - 5, level, label, "end"))
     for value, label in _ticks(first, last):
-        parts.append(
-            _text(left + (value - first) / (last - first) * width, top + height + 12, label)
-        )
+        across = left + (value - first) / (last - first) * width
+        parts.append(_text(across, top + height + 12, label))
     # A nested picture clips the early values that lie outside the limits.
     parts.append(f'<svg x="{left}" y="{top}" width="{width}" height="{height}">')
     bands = (high - trace.intervals) / (high - low) * height

@@ -20,9 +20,8 @@ def locate(posterior: xr.Dataset, dim: str, label: int | str | None) -> int:
     labels = posterior[dim].values
     found = np.flatnonzero(labels.astype(str) == str(label))
     if not found.size:
-        known = ", ".join(
-            map(str, labels if len(labels) <= 8 else [*labels[:3], "...", labels[-1]])
-        )
+        shown = labels if len(labels) <= 8 else [*labels[:3], "...", labels[-1]]
+        known = ", ".join(map(str, shown))
         raise InputError(f"the fit has no {dim.replace('aoi', 'AOI')} {label}; it has {known}")
     return int(found[0])
 
@@ -169,9 +168,8 @@ class Trace(NamedTuple):
 def traces(posterior: xr.Dataset, most_steps: int) -> list[Trace]:
     """The ELBO and the globals during the fit, thinned but with the last step kept."""
     steps = posterior["step"].values
-    kept = np.unique(np.linspace(0, len(steps) - 1, min(len(steps), most_steps)).round()).astype(
-        int
-    )
+    places = np.linspace(0, len(steps) - 1, min(len(steps), most_steps))
+    kept = np.unique(places.round()).astype(int)
     channels = [str(name) for name in posterior["channel"].values]
     found = []
     for name in ("elbo", *global_names(posterior)):

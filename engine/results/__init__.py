@@ -8,15 +8,6 @@ from spotfuse.results.factors import GlobalFactor
 from spotfuse.results.images import summarise_images
 from spotfuse.results.posterior import build_posterior, coordinates, join_coordinates
 
-__all__ = [
-    "GlobalFactor",
-    "HasPosterior",
-    "build_posterior",
-    "coordinates",
-    "join_coordinates",
-    "summarise_images",
-]
-
 
 class HasPosterior(Protocol):
     """A `Fit`, as the layers below it see one."""

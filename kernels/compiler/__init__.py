@@ -21,26 +21,3 @@ from spotfuse.kernels.compiler.recording import (
     when,
     where,
 )
-
-__all__ = [
-    "Buffer",
-    "Cell",
-    "Dual",
-    "Kernel",
-    "Lanes",
-    "Number",
-    "SumOfLogs",
-    "any_lane",
-    "choose_backend",
-    "constant",
-    "exp",
-    "limit_registers",
-    "log",
-    "loop",
-    "maximum",
-    "minimum",
-    "rough_exp2",
-    "rough_log",
-    "when",
-    "where",
-]

@@ -3,5 +3,3 @@
 from spotfuse.cli.jobs.batch import fit_many
 from spotfuse.cli.jobs.job import Job, fit_one
 from spotfuse.cli.jobs.shards import launched
-
-__all__ = ["Job", "fit_many", "fit_one", "launched"]

@@ -221,9 +221,8 @@ def truth_table(fit: Fit, data: Dataset) -> str:
     """For a simulation of one channel."""
     assert data.truth is not None
     summary, level = fit.summary(), f"{100 * fit.level:g}%"
-    table = summary.loc[list(GLOBALS)].set_axis(
-        ["estimate", f"{level} lower", f"{level} upper"], axis=1
-    )
+    columns = ["estimate", f"{level} lower", f"{level} upper"]
+    table = summary.loc[list(GLOBALS)].set_axis(columns, axis=1)
     table.insert(0, "truth", pd.Series({name: data.truth[name].item() for name in GLOBALS}))
     scores = summary["mean"]
     return (

@@ -34,10 +34,8 @@ def launched(requested: str | None) -> Iterator[tuple[torch.device, Ranks]]:
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % cards)
         torch.cuda.set_device(device)
         # NCCL refuses two ranks on one card. Results are gathered on the host either way.
-        if (
-            int(os.environ.get("LOCAL_WORLD_SIZE", "1")) <= cards
-            and distributed.is_nccl_available()
-        ):
+        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        if local_ranks <= cards and distributed.is_nccl_available():
             backend = "cpu:gloo,cuda:nccl"
     distributed.init_process_group(backend)
     ranks, status = Ranks(sharded=True), 0
