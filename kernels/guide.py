@@ -1,7 +1,7 @@
 """How one image's guide is packed into 2 + 8K unconstrained numbers."""
 
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -39,7 +39,7 @@ def spot_count(packed: Tensor) -> int:
     return (packed.shape[-1] - len(BACKGROUND)) // len(SpotColumns._fields)
 
 
-def spot_columns(k: int, read: Callable[[int], T] = int) -> SpotColumns[T]:  # type: ignore[assignment]
+def spot_columns(k: int, read: Callable[[int], Any] = int) -> SpotColumns[Any]:
     """Spot k's column numbers, or what `read` makes of them."""
     return SpotColumns(*map(read, range(column_count(k), column_count(k + 1))))
 

@@ -32,6 +32,11 @@ def test_a_network_learns_to_locate_spots_through_the_likelihood(run):
 
 
 def test_a_users_own_model_recovers_the_truth(run):
-    found = run("own_model.py")
+    found = run("spot_image_svi.py")
     truth = {"gain": 7, "background": 150, "height": 3000, "pi": found["data"].labels.mean()}
     assert found["estimates"] == pytest.approx(truth, rel=0.05)
+
+
+def test_a_changed_prior_finds_dim_spots(run):
+    found = run("own_model.py")
+    assert found["own"].summary()["mean"]["mcc"] > found["paper"].summary()["mean"]["mcc"] + 0.15

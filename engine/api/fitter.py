@@ -79,7 +79,10 @@ class Fitter:
         self.workload = Workload(data, self.settings.seed, device, plan, ranks)
         self.model, checkpoints = Cosmos(self.workload, self.settings), None
         if checkpoint is not None:
-            identity = {"data set": self.workload.fingerprint, "version": __version__}
+            identity: dict[str, Any] = {
+                "data set": self.workload.fingerprint,
+                "version": __version__,
+            }
             identity |= {"start": None, **self.settings.record(), **self.model.identity()}
             checkpoints = Checkpoints(Path(checkpoint), identity, self.workload, overwrite)
         schedule = Schedule.plan(self.settings.passes, self.settings.max_passes)

@@ -138,7 +138,7 @@ def _agree(saved: Any, value: Any) -> bool:
 def _rows(pieces: list[tuple[int, dict[str, Tensor]]], name: str, rows: range) -> Tensor:
     """These AOIs' rows, laid out in memory as they were."""
     like = pieces[0][1][name]
-    outermost_first = sorted(range(like.ndim), key=lambda axis: (-like.stride(axis), -axis))
+    outermost_first = sorted(range(like.ndim), key=lambda axis: (-like.stride()[axis], -axis))
     joined = torch.empty_permuted((len(rows), *like.shape[1:]), outermost_first, dtype=like.dtype)
     for first, state in pieces:
         start, stop = max(first, rows.start), min(first + len(state[name]), rows.stop)

@@ -78,7 +78,10 @@ class Loop:
         if self.model.review(thorough=cooling_starts or self.done):
             self.one_pass = Pass(self.model, self.workload)
         if self.checkpoints and not self.done and self.checkpoints.due():
-            state = {"model": self.model.state(), "schedule": asdict(self.schedule)}
+            state: dict[str, object] = {
+                "model": self.model.state(),
+                "schedule": asdict(self.schedule),
+            }
             state |= {"history": self.history, "proposal_visits": self.all_proposal_visits()}
             self.checkpoints.write(self.passes, state)
 

@@ -177,7 +177,7 @@ def compile_for(capability: int, recording: Recording) -> Any:
     """Compile for a card that need not be here, as 90 for sm_90."""
     function = load_kernel(recording)
     types = [
-        "fp32" if dtype is float else mangle_type(torch.empty(0, dtype=dtype))
+        mangle_type(torch.empty(0, dtype=dtype)) if isinstance(dtype, torch.dtype) else "fp32"
         for dtype in recording.signature
         if dtype is not None
     ]

@@ -174,7 +174,7 @@ def image_elbo(
         raise ValueError(f"height_prior must be a positive scale or (mean, shape): {height_prior}")
     given = {"gain": gain, "proximity": proximity, "pi": pi, "lamda": lamda}
     given |= {"background_mean": background_mean, "background_sd": background_sd}
-    learned = {}
+    learned: dict[str, Tensor] = {}
     if isinstance(height_prior, tuple):
         learned |= {"height_mean": height_prior[0], "height_shape": height_prior[1]}
     given |= learned | {"guide": guide, "target": target, "key": key}

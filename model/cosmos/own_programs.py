@@ -29,8 +29,8 @@ class _Swap(Messenger):
         name = msg["name"] if msg["name"] in self.priors else re.sub(r"_\d$", "", msg["name"])
         if name in self.priors:
             self.unused.discard(name)
-            prior = self.priors[name]
-            prior = prior if isinstance(prior, dist.Distribution) else prior(self.inputs)
+            given = self.priors[name]
+            prior: Any = given if isinstance(given, dist.Distribution) else given(self.inputs)
             if name == "theta":  # a control still has no specific spot
                 stock = msg["fn"].logits
                 logits = prior.logits.where(stock[..., 1:2] > -600, stock)
@@ -136,6 +136,7 @@ class Traced:
         )
         return [name for name in names if slopes.get(name) is None]
 
+    @torch.no_grad()
     def log_probs(self) -> dict[str, float]:
         """Each site's sum, by which a checkpoint knows the program."""
         return {

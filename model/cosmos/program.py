@@ -139,7 +139,8 @@ def model(inputs: Inputs, aoi_batch: int | None = None, frame_batch: int | None 
     spots, reach, above = inputs.spots, inputs.reach, _sample_parents(inputs, plates)
     heights = _learned(above, "height")
     height_prior = Gamma(*heights) if heights else HalfNormal(number(inputs.priors.height_std))
-    width_prior = dist.Uniform(*map(number, inputs.priors.width_limits), validate_args=False)
+    narrowest, widest = map(number, inputs.priors.width_limits)
+    width_prior = dist.Uniform(narrowest, widest, validate_args=False)
 
     usable = plates.of_images(inputs.usable)
     with plates.aois, plates.frames, plates.channels, only_where(mask=usable):
