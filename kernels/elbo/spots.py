@@ -114,7 +114,8 @@ class ThetaPrior:
 
         Dim spots say little about the proximity, and the noise would drown it.
         """
-        first, second = (_log_centrality(Dual(d.mean_logit)).value - d.shortfall for d in position)
+        guides = (draw.guide for draw in position)
+        first, second = (_log_centrality(g.mean_logit).value - g.shortfall for g in guides)
         expected = first + second
         drawn = Dual.sum(_log_centrality(draw.logit) for draw in position).value
         specific = (self.concentration.value - 1.0) * expected + self.bound_at_target.value

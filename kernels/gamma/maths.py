@@ -68,38 +68,61 @@ class GammaDraw:
         )
 
 
+class Beta:
+    """A Beta distribution of u, by the logit of its mean p and its size."""
+
+    def __init__(self, mean_logit: Dual, size: Lanes, log_size: Lanes) -> None:
+        self.mean_logit, self.mean, self.size = mean_logit, Odds(mean_logit), size
+        parts = (stirling_errors(size * part) for part in (1, self.mean.p, self.mean.q))
+        errors, digamma = zip(*parts, strict=True)
+        peak = 0.5 * (log_size + self.mean.log_p.value + self.mean.log_q.value) - HALF_LOG_2PI
+        self.peak = peak + errors[0] - errors[1] - errors[2]
+        # How far the means of log u and log(1 - u) lie below their values at the mean.
+        self.shortfalls = digamma[1] - digamma[0], digamma[2] - digamma[0]
+        self.shortfall = digamma[1] + digamma[2] - 2.0 * digamma[0]
+
+    def log_density(self, logit: Dual, d: Lanes) -> Dual:
+        """At a logit that lies d above the mean's."""
+        mean, drawn, p, q = self.mean, Odds(logit), self.mean.p, self.mean.q
+        # p log(p / u) + q log(q / (1 - u)), and u - p. The size multiplies both, so near the mean
+        # they take forms in which nothing cancels.
+        near = abs(d) < 1.0
+        divergence = where(
+            near,
+            log1p(q * exp_excess(-p * d) + p * exp_excess(q * d)),
+            p * (mean.log_p.value - drawn.log_p.value) + q * (mean.log_q.value - drawn.log_q.value),
+        )
+        overshoot = where(near, p * drawn.q * expm1(d), drawn.p - p)
+        value = self.peak - self.size * divergence - drawn.log_p.value - drawn.log_q.value
+        return Dual.chain(value, (logit, drawn.p - drawn.q - self.size * overshoot))
+
+
 class BetaDraw(NamedTuple):
     logit: Dual
     unit: Dual  # the draw u, between 0 and 1
     log_density: Dual  # of u
-    mean_logit: Lanes
-    shortfall: Lanes  # how far the mean of log(u (1 - u)) lies below its value at the mean
+    guide: Beta
+
+    def log_prior(self, mean_logit: Dual, log_size: Dual) -> Dual:
+        """A Beta prior's density of u, with exact slopes as in `GammaDraw.log_prior`."""
+        prior, guide = Beta(mean_logit, exp(log_size.value), log_size.value), self.guide
+        density = prior.log_density(self.logit, self.logit.value - mean_logit.value)
+        # The guide's means of log u and of log(1 - u), less the prior's.
+        up = guide.mean.log_p.value - prior.mean.log_p.value - guide.shortfalls[0]
+        down = guide.mean.log_q.value - prior.mean.log_q.value - guide.shortfalls[1]
+        up, down = up + prior.shortfalls[0], down + prior.shortfalls[1]
+        p, q = prior.mean.p, prior.mean.q
+        by_mean, by_size = prior.size * p * q * (up - down), prior.size * (p * up + q * down)
+        return Dual.chain(density.value, (density, 1), (mean_logit, by_mean), (log_size, by_size))
 
 
 def beta_draw(mean_logit: Dual, log_spare_size: Dual, noise: list[GammaNoise]) -> BetaDraw:
     """A Beta of size 2 + exp(log_spare_size), as the ratio of two Gammas."""
-    mean, spare = Odds(mean_logit), exp(log_spare_size.value)
+    spare = exp(log_spare_size.value)
     size = spare + 2.0
     log_size = Dual.chain(log(size), (log_spare_size, spare / size))
-    shift = log_unit_gamma(log_size + mean.log_p, noise[0]) - log_unit_gamma(
-        log_size + mean.log_q, noise[1]
-    )
+    guide = Beta(mean_logit, size, log_size.value)
+    up = log_unit_gamma(log_size + guide.mean.log_p, noise[0])
+    shift = up - log_unit_gamma(log_size + guide.mean.log_q, noise[1])
     logit = mean_logit + shift
-    drawn, p, q, d = Odds(logit), mean.p, mean.q, shift.value
-
-    # p log(p / u) + q log(q / (1 - u)), and u - p. The size multiplies both, so near the mean
-    # they take forms in which nothing cancels.
-    near = abs(d) < 1.0
-    divergence = where(
-        near,
-        log1p(q * exp_excess(-p * d) + p * exp_excess(q * d)),
-        p * (mean.log_p.value - drawn.log_p.value) + q * (mean.log_q.value - drawn.log_q.value),
-    )
-    overshoot = where(near, p * drawn.q * expm1(d), drawn.p - p)
-    errors, digamma_errors = zip(*(stirling_errors(size * part) for part in (1, p, q)), strict=True)
-    peak = 0.5 * (log_size.value + mean.log_p.value + mean.log_q.value) - HALF_LOG_2PI
-    peak = peak + errors[0] - errors[1] - errors[2]
-    value = peak - size * divergence - drawn.log_p.value - drawn.log_q.value
-    density = Dual.chain(value, (logit, drawn.p - drawn.q - size * overshoot))
-    shortfall = digamma_errors[1] + digamma_errors[2] - 2.0 * digamma_errors[0]
-    return BetaDraw(logit, drawn.probability, density, mean_logit.value, shortfall)
+    return BetaDraw(logit, Odds(logit).probability, guide.log_density(logit, shift.value), guide)
