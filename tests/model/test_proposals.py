@@ -7,6 +7,7 @@ import torch
 
 from spotfuse import Dataset, Offset, fit, prepare, simulate
 from spotfuse.kernels import ImageGuide
+from spotfuse.kernels.guide import split_guide
 from spotfuse.kernels.likelihood.reference import spot_images
 from spotfuse.model import Camera
 from spotfuse.model.cosmos.spot_search import Spot, guide_of
@@ -33,6 +34,7 @@ def test_the_right_spots_come_out(name):
     inputs = replace(inputs, key=torch.tensor([0, 0]), index=torch.arange(IMAGES).view(1, -1, 1))
     background, spots = torch.full((IMAGES,), 150.0), Spot(*start[:, None].expand(-1, IMAGES, -1))
     guide = guide_of(background, background / 100, spots, CAMERA, inputs)[None, :, None]
+    split_guide(guide)[1].presence.mul_(2)  # as sure as after some passes
     above = {name: inputs.number(value) for name, value in (ABOVE | {"background_sd": 1}).items()}
     try_proposals(inputs, guide, above, done=10)
 
