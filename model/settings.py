@@ -48,6 +48,7 @@ class Settings:
     spots       K, the most spots in an image: 1 to 4.
     priors      `Priors`, or a mapping that changes some of the data's own.
     height_prior  "paper", or "learned", which finds dimmer spots.
+    width_prior   "paper", which is uniform, or "learned".
     program     "fused", "sites", or your own (model, guide), each called with `Inputs`.
     passes      Run exactly this many, with the schedule stretched to suit.
     max_passes  Cool down and stop by this many, converged or not.
@@ -59,6 +60,7 @@ class Settings:
     seed: int = 0
     spots: int = 2
     height_prior: str = "paper"
+    width_prior: str = "paper"
     program: str | Program = "fused"
     passes: int | None = None
     max_passes: int = MAX_PASSES

@@ -77,6 +77,21 @@ VARIABLES = {
         limits=lambda _: (1.0, 50.0),
         learns="height",
     ),
+    "width_prior_mean": Variable(
+        "channel",
+        "mean of the learned width prior",
+        "pixels",
+        ("Uniform", "width_min", "width_max"),
+        lambda inputs: inputs.priors.width_limits,
+        learns="width",
+    ),
+    "width_prior_size": Variable(
+        "channel",
+        "Beta size of the learned width prior",
+        prior=("Uniform", 2.0, 500.0),  # as would this when all widths are
+        limits=lambda _: (2.0, 500.0),
+        learns="width",
+    ),
     "background_mean": Variable(
         "aoi", "mean background of the AOI", "counts", ("HalfNormal", "background_mean_std")
     ),

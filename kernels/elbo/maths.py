@@ -14,7 +14,7 @@ from spotfuse.kernels.special import dual_exp, log_sum_exp
 
 
 class Parents(NamedTuple):
-    """The variables above an image in the model. The last two belong to a Gamma height prior."""
+    """The variables above an image in the model. The last four belong to learned priors."""
 
     gain: Dual
     proximity: Dual
@@ -24,6 +24,8 @@ class Parents(NamedTuple):
     background_log_shape: Dual
     height_log_mean: Dual | None = None
     height_log_shape: Dual | None = None
+    width_logit: Dual | None = None
+    width_log_size: Dual | None = None
 
 
 def _height_log_prior(height: GammaDraw, parents: Parents, height_std: Lanes) -> Dual:
@@ -59,6 +61,8 @@ def elbo_of_image(
         height, width, (x, y) = guide.height(noise), guide.width(noise), guide.position(noise)
         log_guide = Dual.sum(draw.log_density for draw in (height, width, x, y))
         log_ratio = _height_log_prior(height, parents, height_std) - log_guide
+        if parents.width_logit is not None and parents.width_log_size is not None:
+            log_ratio = log_ratio + width.log_prior(parents.width_logit, parents.width_log_size)
         elbo = elbo + guide.presence.probability * (log_ratio + theta.control_variate((x, y)))
         positions.append((x, y))
         spots.append(

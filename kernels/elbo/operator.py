@@ -10,7 +10,7 @@ from spotfuse.kernels.compiler import Buffer, Dual, Kernel, Lanes, limit_registe
 from spotfuse.kernels.elbo import reference
 from spotfuse.kernels.elbo.maths import Parents, elbo_of_image
 from spotfuse.kernels.gamma.noise import Noise
-from spotfuse.kernels.guide import column_count, spot_count
+from spotfuse.kernels.guide import column_count, spot_count, to_logit
 from spotfuse.kernels.histogram import Histogram
 from spotfuse.kernels.likelihood.maths import OffsetTable
 from spotfuse.kernels.registration import pull_back, register, save_jacobian, sum_to
@@ -149,6 +149,7 @@ def image_elbo(
     index: Tensor | None = None,
     height_prior: float | tuple[Tensor, Tensor] = 10000.0,
     width_limits: tuple[float, float] = (0.75, 2.25),
+    width_prior: tuple[Tensor, Tensor] | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """One unbiased draw of each image's ELBO, as (...), with theta and m summed out.
@@ -158,7 +159,8 @@ def image_elbo(
 
     The noise is a function of `key`, an int64 (seed, step), and of each image's `index`, which
     defaults to its place in the batch. Steps 2n and 2n + 1 are an antithetic pair.
-    `height_prior` is the scale of a HalfNormal, or a Gamma's (mean, shape).
+    `height_prior` is the scale of a HalfNormal, or a Gamma's (mean, shape). Widths are uniform
+    within their limits, or with `width_prior` an AffineBeta's (mean, size).
 
     The gradient is unbiased too, but leaves out terms whose mean is zero, so it is not the
     derivative of this one draw. The result is float64 if `guide` is, and float32 otherwise.
@@ -177,6 +179,8 @@ def image_elbo(
     learned: dict[str, Tensor] = {}
     if isinstance(height_prior, tuple):
         learned |= {"height_mean": height_prior[0], "height_shape": height_prior[1]}
+    if width_prior:
+        learned |= {"width_mean": width_prior[0], "width_size": width_prior[1]}
     given |= learned | {"guide": guide, "target": target, "key": key}
     flags = {"on_target": on_target, "mask": mask, "index": index}
     given |= {name: flag for name, flag in flags.items() if flag is not None}
@@ -194,7 +198,11 @@ def image_elbo(
         "background_log_mean": log_mean,
         "background_log_shape": 2 * (log_mean - on["background_sd"].log()),
     }
-    named |= {name.replace("_", "_log_"): on[name].log() for name in learned}
+    named |= {
+        name.replace("_", "_log_"): on[name].log() for name in learned if name != "width_mean"
+    }
+    if width_prior:
+        named["width_logit"] = to_logit(on["width_mean"], *width_limits)
     parents = list(named.values())
     height_std = 1.0 if isinstance(height_prior, tuple) else float(height_prior)
     mask = images.new_ones((), dtype=torch.bool) if mask is None else mask.bool()

@@ -47,6 +47,17 @@ def _beta_log_density(logit: Tensor, first: Tensor, second: Tensor) -> Tensor:
     return (first - 1) * logsigmoid(logit) + (second - 1) * logsigmoid(-logit) + normaliser
 
 
+def _beta_log_prior(
+    logit: Tensor, guide: SpotColumns, mean_logit: Tensor, log_size: Tensor
+) -> Tensor:
+    """Of a width, differentiated as `_gamma_log_prior` is."""
+    a, b = ((log_size.exp() * (sign * mean_logit).sigmoid())[:, None] for sign in (1, -1))
+    size, mean = 2 + guide.width_size.detach().exp(), guide.width.detach().sigmoid()
+    up, down = ((size * share).digamma() - size.digamma() for share in (mean, 1 - mean))
+    expected = a * up + b * down + (a + b).lgamma() - a.lgamma() - b.lgamma()
+    return _beta_log_density(logit, a.detach(), b.detach()) + (expected - expected.detach())
+
+
 class _Draws(NamedTuple):
     """Each method gives a draw and the guide's log density, differentiable through the draw."""
 
@@ -148,6 +159,10 @@ def image_elbo(
         log_ph = _gamma_log_prior(log_h, (spots.height, spots.height_shape), *prior_of_h)
     else:
         log_ph = math.log(math.sqrt(2 / math.pi) / height_std) - (log_h.exp() / height_std) ** 2 / 2
+    if "width_logit" in parents:
+        log_ph = log_ph + _beta_log_prior(
+            w, spots, parents["width_logit"], parents["width_log_size"]
+        )
     steadier = _control_variate(spots, x, y, pi_logit, lamda, _concentration(proximity, side))
     spot_terms = spots.presence.sigmoid() * (log_ph - log_qh - log_qw - log_qx - log_qy + steadier)
 

@@ -140,7 +140,9 @@ def model(inputs: Inputs, aoi_batch: int | None = None, frame_batch: int | None 
     heights = _learned(above, "height")
     height_prior = Gamma(*heights) if heights else HalfNormal(number(inputs.priors.height_std))
     narrowest, widest = map(number, inputs.priors.width_limits)
-    width_prior = dist.Uniform(narrowest, widest, validate_args=False)
+    width_prior: Any = dist.Uniform(narrowest, widest, validate_args=False)
+    if widths := _learned(above, "width"):
+        width_prior = AffineBeta(widths[0], widths[1], narrowest, widest)
 
     usable = plates.of_images(inputs.usable)
     with plates.aois, plates.frames, plates.channels, only_where(mask=usable):

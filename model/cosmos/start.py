@@ -154,6 +154,11 @@ def global_start(totals: Tensor, gain: float, inputs: Inputs) -> dict[str, Tenso
         shape = (1 / (spread + 0.1)).clamp(min=1.5)
         start["height_prior_mean"] = (mean, 3 + (spots + 1) * shape * high / mean)
         start["height_prior_shape"] = (shape, 3 + 2 * spots)
+    start["width_prior_mean"] = (
+        torch.full_like(spots, spot_search.usual_width(inputs)),
+        3 + 20 * spots,
+    )
+    start["width_prior_size"] = (torch.full_like(spots, 10.0), 3 + 25 * spots)
     return {f"q_{name}": global_parameter(name, *start[name], inputs) for name in variables}
 
 
