@@ -6,6 +6,7 @@ Each operator has a folder: `maths` for one image in float32, which both fast ba
 
 from spotfuse.kernels.compiler import choose_backend
 from spotfuse.kernels.elbo.operator import image_elbo
+from spotfuse.kernels.evidence.operator import image_evidence
 from spotfuse.kernels.gamma.operator import keyed_gamma
 from spotfuse.kernels.guide import ImageGuide
 from spotfuse.kernels.likelihood.operator import image_log_prob
@@ -19,6 +20,7 @@ __all__ = [
     "Offset",
     "choose_backend",
     "image_elbo",
+    "image_evidence",
     "image_log_prob",
     "keyed_gamma",
     "natural_step",

@@ -26,6 +26,7 @@ class Inputs:
     priors: Priors = field(default_factory=Priors)
     spots: int = 2
     learned: frozenset[str] = frozenset()  # the spot variables whose priors are learned
+    blind: bool = False  # to the targets: every spot is fitted as nonspecific
     height_noise: Tensor | None = None  # (channel,): a dim spot's standard error, the prior's unit
     find_start: Callable[["Inputs"], dict[str, Tensor]] | None = None  # for stock SVI
     # `fit` sets these, so that noise does not depend on how the AOIs are shared out.
@@ -42,6 +43,11 @@ class Inputs:
     @property
     def reach(self) -> float:
         return reach(self.side)
+
+    @property
+    def may_bind(self) -> Tensor:
+        """(aoi,)"""
+        return torch.zeros_like(self.on_target) if self.blind else self.on_target
 
     @cached_property
     def aoi_frames(self) -> Tensor:

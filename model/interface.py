@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +25,7 @@ class Chunks(Protocol):
     """This rank's share of the data."""
 
     aois: int  # of every rank
+    frames: np.ndarray  # their numbers
     device: torch.device
     key: Tensor  # (seed, step), which every chunk's inputs share
 
@@ -51,6 +53,17 @@ class Footprint(NamedTuple):
     chunk_bytes: dict[str, float]  # the working memory that suits each kind of device
 
 
+class Pacing(NamedTuple):
+    """Counts are of passes. From one window of them to the next, the ELBO of a fit that has
+    converged rises by less than `elbo_rise` nats per image."""
+
+    at_full_rate: int  # the fewest
+    cool_down: int
+    window: int
+    elbo_rise: float
+    rounds: int = 0  # the most calls of `refine`, each of which is a pass too
+
+
 class Summary(NamedTuple):
     """Of one chunk."""
 
@@ -66,8 +79,7 @@ class Model(Protocol):
     replayable: bool  # a pass is nearly all kernels, and reads nothing on the host
 
     @property
-    def patience(self) -> int:
-        """Multiplies the schedule's passes."""
+    def pacing(self) -> Pacing: ...
 
     def identity(self) -> dict[str, Any]:
         """What a checkpoint must agree on, beyond the data and the settings."""
@@ -99,16 +111,22 @@ class Model(Protocol):
         """Checks that read on the host. Returns whether a pass has changed, so as to need new
         graphs."""
 
+    def refine(self) -> bool:
+        """One round over all the chunks, after the last step. Returns whether it has settled."""
+
     def elbo(self, chunk: Chunk, particles: int) -> Tensor:
         """The chunk's share, averaged over this many draws."""
 
     @property
     def camera(self) -> Camera: ...
 
+    def begin_summary(self) -> None:
+        """Any exchange between the ranks that the next four need."""
+
     def summarise(self, chunk: Chunk) -> Summary: ...
 
     def estimates(self, bound: Tensor, on_target: Tensor) -> dict[str, Any]:
-        """Each global's Gamma or AffineBeta, given the channels' counts of bound and all images."""
+        """Each global's Gamma, AffineBeta or value, given the counts of bound and of all images."""
 
     def traces(self, history: Tensor) -> dict[str, Tensor]:
         """Each global's mean, from rows of `trace`."""

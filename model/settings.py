@@ -11,6 +11,8 @@ from spotfuse.kernels.guide import MOST_SPOTS
 from spotfuse.model.variables import GLOBALS
 
 Program = tuple[Callable[..., Any], Callable[..., Any]]  # a model and its guide
+# Tapqir's two experimental models name the one that is meant to replace them.
+MODELS = {"cosmos": "cosmos"} | dict.fromkeys(("adaptive", "cosmos+hmm", "crosstalk"), "adaptive")
 MOST_PASSES = 10_000_000
 MAX_PASSES = 2000
 
@@ -44,24 +46,25 @@ class Priors:
 class Settings:
     """The options of `fit` that change its answer.
 
+    model       "adaptive", or "cosmos". Asking for a `program` or a "paper" prior implies cosmos.
     seed        0 to 2^32 - 1. One seed gives the same bits on one machine.
-    spots       K, the most spots in an image: 1 to 4.
+    spots       K, the most spots in an image: 1 to 4. By default 2, or for adaptive from the data.
     priors      `Priors`, or a mapping that changes some of the data's own.
-    height_prior  "paper", or "learned", which finds dimmer spots.
-    width_prior   "paper", which is uniform, or "learned".
+    height_prior, width_prior   "paper", which is cosmos's default, or "learned".
     program     "fused", "sites", or your own (model, guide), each called with `Inputs`.
     passes      Run exactly this many, with the schedule stretched to suit.
     max_passes  Cool down and stop by this many, converged or not.
     start       An earlier `Fit` whose globals to start from.
     """
 
-    priors: Priors
+    priors: dict[str, float]  # all of cosmos's; of adaptive's, those that the user has set
     start: dict[str, Any] | None  # an earlier fit's means, by name
+    model: str
+    spots: int | None
+    height_prior: str
+    width_prior: str
+    program: str | Program
     seed: int = 0
-    spots: int = 2
-    height_prior: str = "paper"
-    width_prior: str = "paper"
-    program: str | Program = "fused"
     passes: int | None = None
     max_passes: int = MAX_PASSES
 
@@ -71,9 +74,10 @@ class Settings:
         stored_priors: Mapping[str, float] | None,
         priors: Priors | Mapping[str, float] | None = None,
         start: Any = None,
+        model: str | None = None,
         **others: Any,
     ) -> "Settings":
-        """From a caller's options, and the priors that came with the data."""
+        """From a caller's options, of which None means the default, and the data's own priors."""
         for name in others.keys() - cls.__dataclass_fields__.keys():
             raise TypeError(f"there is no option {name!r}")
         if start is not None and not hasattr(start, "posterior"):
@@ -81,14 +85,29 @@ class Settings:
         means = start and {
             n: start.posterior[n].values.tolist() for n in GLOBALS if start.posterior[n].count()
         }
-        return cls(choose_priors(priors, stored_priors), means, **others)
+        others = {name: value for name, value in others.items() if value is not None}
+        paper = [n for n in ("height_prior", "width_prior") if others.get(n) == "paper"]
+        implied = paper + ["program"] * ("program" in others)
+        model = MODELS.get(model or ("cosmos" if implied else "adaptive"), model)
+        if model not in MODELS.values():
+            raise InputError(f"model must be 'adaptive' or 'cosmos': {model!r}")
+        if model == "adaptive" and implied:
+            raise InputError(f"that {implied[0]} belongs to the cosmos model, not the adaptive one")
+        given = given_priors(priors, stored_priors)
+        usual: dict[str, Any] = {"spots": 2, "height_prior": "paper", "width_prior": "paper"}
+        if model == "cosmos":
+            given = asdict(Priors(**given))
+        else:
+            heights = "paper" if "height_std" in given else "learned"
+            usual = {"spots": None, "height_prior": heights, "width_prior": "learned"}
+        return cls(given, means, model, **usual | {"program": "fused"} | others)
 
     def __post_init__(self) -> None:
         limits = {"seed": (0, 2**32 - 1), "spots": (1, MOST_SPOTS), "max_passes": (1, MOST_PASSES)}
-        if self.passes is not None:
-            limits["passes"] = (1, MOST_PASSES)
+        limits["passes"] = (1, MOST_PASSES)
         for name, (low, high) in limits.items():
-            value = getattr(self, name)
+            if (value := getattr(self, name)) is None:
+                continue
             if not isinstance(value, Integral) or not low <= int(value) <= high:
                 raise InputError(f"{name} must be a whole number from {low} to {high:,}: {value!r}")
             object.__setattr__(self, name, int(value))
@@ -122,15 +141,17 @@ class Settings:
         plain = dict(vars(self))
         if self.start is None:
             del plain["start"]
-        return plain | {"priors": asdict(self.priors), "program": self.program_name}
+        return plain | {"program": self.program_name}
 
 
-def choose_priors(given: Priors | Mapping[str, float] | None, stored: Mapping | None) -> Priors:
-    """A mapping changes some of the priors that came with the data. `Priors` replaces them all."""
+def given_priors(given: Priors | Mapping[str, float] | None, stored: Mapping | None) -> dict:
+    """The prior settings that a user has set. A mapping changes some of those that came with the
+    data, where Tapqir lists its defaults too. `Priors` replaces them all."""
     if isinstance(given, Priors):
-        return given
-    changes = {**(stored or {}), **(given or {})}
-    known = asdict(Priors())
-    for name in changes.keys() - known.keys():
-        raise InputError(f"there is no prior setting {name!r}; choose from {', '.join(known)}")
-    return Priors(**changes)
+        return asdict(given)
+    usual = asdict(Priors())
+    changes = {n: v for n, v in (stored or {}).items() if v != usual.get(n)} | dict(given or {})
+    for name in changes.keys() - usual.keys():
+        raise InputError(f"there is no prior setting {name!r}; choose from {', '.join(usual)}")
+    Priors(**{"width_min": 1e-9, "width_max": 1e9} | changes)  # checks them
+    return changes

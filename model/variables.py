@@ -108,6 +108,21 @@ VARIABLES = {
     "width": Variable("spot", "spot width (sd)", "pixels", concentration="width_size"),
     "x": Variable("spot", "spot column less the target's", "pixels", concentration="position_size"),
     "y": Variable("spot", "spot row less the target's", "pixels", concentration="position_size"),
+    # The adaptive model's own. It learns these, and the globals but for the gain, in its rounds.
+    "shift_sd": Variable(
+        "channel", "sd of the targets' true places about their listed ones", "pixels"
+    ),
+    "nonspecific_stay": Variable("channel", "chance that a nonspecific spot stays a frame more"),
+    "exposure": Variable("channel", "share of the time between frames that is exposed"),
+    "p_binding": Variable("channel", "probability that the targets bind more than chance gives"),
+    "false_pi": Variable("channel", "share of the controls' images that seem bound"),
+    "shift_x": Variable("aoi", "the target's true column less its listed one", "pixels"),
+    "shift_y": Variable("aoi", "the target's true row less its listed one", "pixels"),
+    "specific_height": Variable("aoi", "mean height of the AOI's specific spot", "counts"),
+    "evidence": Variable("image", "log likelihood ratio of being bound at mid-frame", "nats"),
+    "switch_evidence": Variable(
+        "image", "log likelihood ratio of a switch since the last frame", "nats"
+    ),
     # What a fit derives from those.
     "p_specific": Variable("image", "probability of a target-specific spot"),
     "log_odds": Variable("image", "log-odds of a target-specific spot", "nats"),

@@ -21,6 +21,7 @@ from spotfuse.inference.progress import progress_bar
 from spotfuse.inference.ranks import Ranks
 from spotfuse.inference.schedule import Schedule
 from spotfuse.inference.workload import Workload
+from spotfuse.model.adaptive.model import Adaptive
 from spotfuse.model.cosmos.model import Cosmos
 from spotfuse.model.cosmos.start import start_values
 from spotfuse.model.inputs import Inputs
@@ -72,12 +73,13 @@ class Fitter:
         if not isinstance(data, Dataset):
             raise InputError(f"data must be a Dataset, such as spotfuse.load gives: {type(data)}")
         self.data, self.settings = data, Settings.choose(data.priors, seed=seed, **settings)
+        model = {"adaptive": Adaptive, "cosmos": Cosmos}[self.settings.model]
         device, ranks = choose_device(device), Ranks(sharded)
         others = sum(ranks.collect(data.shape[0])[1:])
         with ranks.together():
-            plan = plan_chunks(data, Cosmos.footprint(self.settings), device, memory, others)
+            plan = plan_chunks(data, model.footprint(self.settings), device, memory, others)
         self.workload = Workload(data, self.settings.seed, device, plan, ranks)
-        self.model, checkpoints = Cosmos(self.workload, self.settings), None
+        self.model, checkpoints = model(self.workload, self.settings), None
         if checkpoint is not None:
             identity: dict[str, Any] = {
                 "data set": self.workload.fingerprint,
@@ -85,7 +87,7 @@ class Fitter:
             }
             identity |= {"start": None, **self.settings.record(), **self.model.identity()}
             checkpoints = Checkpoints(Path(checkpoint), identity, self.workload, overwrite)
-        schedule = Schedule.plan(self.settings.passes, self.settings.max_passes)
+        schedule = Schedule.plan(self.settings.passes, self.settings.max_passes, self.model.pacing)
         self.loop = Loop(self.model, self.workload, schedule, checkpoints)
         self._result: Fit | None = None
 
@@ -115,7 +117,11 @@ class Fitter:
         """The posterior as it stands. When sharded, rank 0 gets all and the others their own."""
         if self._result is None:
             settings, workload = self.settings, self.workload
-            attrs = {"seed": settings.seed, "program": settings.program_name}
+            attrs = {
+                "seed": settings.seed,
+                "model": settings.model,
+                "program": settings.program_name,
+            }
             attrs |= {"backend": describe_backend(workload.device, workload.ranks.size)}
             posterior = posterior_of(self.loop, self.data, attrs | {"settings": settings.record()})
             posterior.attrs["seconds"] = time.perf_counter() - self._started
@@ -132,7 +138,7 @@ def fit(
     progress: bool = False,
     **options: Any,
 ) -> Fit:
-    """Fit the cosmos model. It starts from the data, stops by itself and prints nothing.
+    """Fit the adaptive model, or cosmos. It starts from the data, stops by itself and prints nothing.
 
     `callback(fitter)` runs after every pass, and `progress=True` shows a progress bar. `Fitter`
     lists the other options.
@@ -161,5 +167,5 @@ def prepare(
     """
     device, plan = choose_device(device or data.images.device), Plan(data.shape[0], streamed=False)
     workload = Workload(data, 0, device, plan, Ranks(sharded=False))
-    Cosmos(workload, Settings.choose(data.priors, priors, **settings))
+    Cosmos(workload, Settings.choose(data.priors, priors, model="cosmos", **settings))
     return replace(workload.inputs, key=None, index=None, find_start=start_values)

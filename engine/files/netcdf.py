@@ -15,7 +15,7 @@ from spotfuse.version import __version__
 if TYPE_CHECKING:
     import xarray
 
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = {"data": 1, "fit": 2}
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 STAMP = ("spotfuse_file", "format_version")
 
@@ -67,7 +67,7 @@ def new_netcdf(
 
     content = content.drop_encoding().copy()
     content.attrs = {"version": __version__, **content.attrs}
-    content.attrs |= dict(zip(STAMP, (kind, FORMAT_VERSION), strict=True))
+    content.attrs |= dict(zip(STAMP, (kind, FORMAT_VERSIONS[kind]), strict=True))
     for name, variable in content.variables.items():
         if name in content.data_vars or name in _UNIT_OF:
             variable.attrs.setdefault("units", units(str(name)))
@@ -115,10 +115,10 @@ def netcdf_kind(path: Path) -> str:
         if not all(name in file.attrs for name in STAMP):
             raise InputError("a NetCDF or HDF5 file, but not one that spotfuse wrote")
         kind, version = (_scalar(file.attrs[name]) for name in STAMP)
-        if version > FORMAT_VERSION:
+        if version > (newest := FORMAT_VERSIONS.get(kind, 1)):
             raise InputError(
                 f"format version {version} is newer than spotfuse {__version__} reads "
-                f"({FORMAT_VERSION}); upgrade spotfuse"
+                f"({newest}); upgrade spotfuse"
             )
         for name, array in file.items():
             is_dimension = b"not a netCDF variable" in bytes(array.attrs.get("NAME", b""))

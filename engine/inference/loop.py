@@ -51,12 +51,20 @@ class Loop:
 
     def step(self) -> None:
         model, done = self.model, self.passes
-        if self.schedule.proposes(done):
-            self.proposal_visits += sum(model.propose(chunk, done) for chunk in self.workload)
-        self.workload.key[1].fill_(done)
-        model.pace(done, self.schedule.rate(done))
-        self._unread.append(torch.cat([self.one_pass()[None], model.trace()]))
-        if self.passes % CHECK_EVERY == 0 or self.done:
+        if done >= self.schedule.refine_from:
+            self.schedule.note_round(done + 1, model.refine())
+            row = torch.cat([self.history[-1, :1], model.trace().cpu()])  # the steps' last ELBO
+            self.history = torch.cat([self.history, row[None]])
+        else:
+            if self.schedule.proposes(done):
+                self.proposal_visits += sum(model.propose(chunk, done) for chunk in self.workload)
+            self.workload.key[1].fill_(done)
+            model.pace(done, self.schedule.rate(done))
+            self._unread.append(torch.cat([self.one_pass()[None], model.trace()]))
+        if self.passes % CHECK_EVERY == 0 or self.passes in (
+            self.schedule.refine_from,
+            self.schedule.end,
+        ):
             self._review()
 
     def read_history(self) -> Tensor:
@@ -75,7 +83,7 @@ class Loop:
         """The only reads on the host: the stopping rule, the model's checks and checkpoints."""
         self.schedule.review(self.read_history(), self.model)
         cooling_starts = 0 <= self.passes - self.schedule.cool_from < CHECK_EVERY
-        if self.model.review(thorough=cooling_starts or self.done):
+        if self.model.review(thorough=cooling_starts or self.passes == self.schedule.refine_from):
             self.one_pass = Pass(self.model, self.workload)
         if self.checkpoints and not self.done and self.checkpoints.due():
             state: dict[str, object] = {

@@ -30,6 +30,7 @@ class Workload:
         if len({shape[1:] for shape in shapes}) > 1:
             raise InputError(f"the ranks' shards differ in more than their AOI counts: {shapes}")
         self.aois = sum(shape[0] for shape in shapes)
+        self.frames = data.frame_numbers
         self.images_per_aoi = data.shape[1] * data.shape[2]
         if self.aois * self.images_per_aoi >= MOST_IMAGES:
             raise InputError(f"a fit takes fewer than {MOST_IMAGES:,} images")

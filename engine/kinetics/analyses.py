@@ -22,7 +22,7 @@ from spotfuse.kinetics.dwells import MAX_EXPONENTIALS, DwellFits
 from spotfuse.kinetics.paths import check_draws, draw_paths, interval_table
 from spotfuse.kinetics.records import Records, Source, posterior_of, read_records
 from spotfuse.kinetics.tables import by_channel, check_level, stack_channels
-from spotfuse.kinetics.two_state import fit_two_state, rate_table
+from spotfuse.kinetics.two_state import Rates
 
 Channel = str | int | None
 
@@ -32,11 +32,11 @@ def rates(
 ) -> pd.DataFrame:
     """Rows kon and koff, columns mean, lower and upper, from the two-state chain.
 
-    By default these are transition probabilities per frame; `unit="second"` gives rates.
+    Events as frequent as those of the controls are not counted. By default these are transition probabilities per frame; `unit="second"` gives rates.
     """
     check_level(level)
     channels = read_records(fit, channel, unit)
-    return by_channel({each.channel: rate_table(fit_two_state(each), level) for each in channels})
+    return by_channel({each.channel: Rates(each).table(level) for each in channels})
 
 
 def dwell_times(
@@ -53,7 +53,7 @@ def dwell_times(
     share of the dwells. `preferred` marks the fit with the lowest BIC.
     """
     check_level(level)
-    channels = read_records(fit, channel, unit)
+    channels = _targets(fit, channel, unit)
     return by_channel(
         {each.channel: DwellFits(each, exponentials).table(level) for each in channels}
     )
@@ -69,11 +69,13 @@ def first_binding(
 ) -> pd.DataFrame:
     """Rows ka, kns, active_fraction and initially_bound, from the time to first binding.
 
-    `controls` numbers AOIs that hold no target but were fitted as on-target; they bind at kns.
+    `controls` numbers any more AOIs that hold no target, though they were fitted as on-target.
     """
     check_level(level)
     channels = read_records(fit, channel, unit, controls)
-    return by_channel({each.channel: FirstBinding(each).table(level) for each in channels})
+    return by_channel(
+        {each.channel: FirstBinding(each, Rates(each).targets).table(level) for each in channels}
+    )
 
 
 def state_probabilities(
@@ -90,9 +92,8 @@ def state_probabilities(
     """
     posterior = posterior_of(fit)
     layers = []
-    for records in read_records(posterior, channel, unit):
-        chain = DwellFits(records, exponentials).best
-        layers.append(_labelled(chain.bound_probability(), records))
+    for records in _targets(posterior, channel, unit):
+        layers.append(_labelled(DwellFits(records, exponentials).bound_probability(), records))
     return (
         xr.concat(layers, "channel", join="outer")
         .reindex(aoi=posterior["aoi"].values)
@@ -116,7 +117,7 @@ def sample_paths(
     """
     layers = [
         _labelled(_paths(records, draws, seed, exponentials), records)
-        for records in read_records(fit, channel, unit)
+        for records in _targets(fit, channel, unit)
     ]
     paths = xr.concat(layers, "channel", join="outer", fill_value=np.int8(-1))
     return paths.assign_coords(draw=np.arange(1, draws + 1)).rename("bound")
@@ -139,9 +140,13 @@ def dwell_intervals(
     return stack_channels(
         {
             records.channel: interval_table(_paths(records, draws, seed, exponentials), records)
-            for records in read_records(fit, channel, unit)
+            for records in _targets(fit, channel, unit)
         }
     )
+
+
+def _targets(fit: Source, channel: Channel, unit: str) -> list[Records]:
+    return [Rates(records).targets for records in read_records(fit, channel, unit)]
 
 
 def _paths(records: Records, draws: int, seed: int, exponentials: int) -> np.ndarray:

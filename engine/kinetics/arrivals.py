@@ -9,7 +9,7 @@ from spotfuse.kinetics.chains import FirstBindingChain
 from spotfuse.kinetics.fitting import ChainFit, fit_chain
 from spotfuse.kinetics.records import Records
 from spotfuse.kinetics.tables import COLUMNS, annotate
-from spotfuse.kinetics.two_state import fit_two_state, occurs
+from spotfuse.kinetics.two_state import NOT_DETECTED, fit_two_state, occurs
 
 PARAMETERS = ("ka", "kns", "active_fraction", "initially_bound")
 WAITING = np.array([0, 1])
@@ -21,9 +21,9 @@ NEEDS_KNS, NEEDS_FREEDOM = 3.0, 3.9
 class FirstBinding:
     """The fit of one channel, summed exactly over each molecule's time of first binding."""
 
-    def __init__(self, records: Records) -> None:
+    def __init__(self, records: Records, targets: Records) -> None:
         self.records = records
-        self._two_state = fit_two_state(records)
+        self._two_state = fit_two_state(targets)
         self.chain = FirstBindingChain(lasting=True)
         self.fit = self._fit(self.chain)
         self._free = self._fit(FREE)
@@ -51,7 +51,8 @@ class FirstBinding:
         notes = []
         if not self.seen:
             estimates[:3] = np.nan
-            notes.append("No first binding was seen, so ka, kns and active_fraction are unknown.")
+            why = "No first binding was seen" if self._two_state.records.detected else NOT_DETECTED
+            notes.append(f"{why}, so ka, kns and active_fraction are unknown.")
         elif not self.chain.nonspecific:
             estimates[1], estimates[2, 2] = np.nan, 1
             notes.append("All targets first bind alike, so kns is unknown and ka includes it.")

@@ -88,6 +88,29 @@ class DwellChain:
         )
 
 
+class ControlledChain:
+    """The two-state chain, beside false events that targets and controls have alike.
+
+    States 0 and 1 are a target's unbound and bound ones, and 2 its false event. A control has
+    states 3 and 4. The parameters are those of the two-state chain, then the same for false events.
+    """
+
+    is_bound = np.array([0, 1, 1, 0, 1])
+    prior = np.array([JEFFREYS] * 6)
+
+    def layout(self, parameters: np.ndarray) -> Layout:
+        starts_bound, kon, koff, starts_false, kns, ends = np.moveaxis(parameters, -1, 0)
+        binding, false = np.log1p(-kon), np.log1p(-kns)
+        jump, initial = np.zeros((*kon.shape, 5, 5)), np.zeros((*kon.shape, 2, 5))
+        jump[..., [1, 2, 3, 4], [0, 0, 4, 3]] = 1
+        jump[..., 0, 1:3] = _shares((binding / (binding + false))[..., None])
+        initial[..., 0, [1, 2, 0]] = _shares(np.stack([starts_bound, starts_false], -1))
+        initial[..., 1, [4, 3]] = _shares(starts_false[..., None])
+        return Layout(
+            initial, np.stack([-np.expm1(binding + false), koff, ends, kns, ends], -1), jump
+        )
+
+
 @dataclass(frozen=True)
 class FirstBindingChain:
     """Active and inactive molecules wait for their first binding; what follows is a nuisance.

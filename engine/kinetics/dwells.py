@@ -43,6 +43,9 @@ class DwellFits:
     def best(self) -> ChainFit:
         return self._fit(self.sizes)
 
+    def bound_probability(self) -> np.ndarray:
+        return self.best.bound_probability() * (self.records.detected is not False)
+
     def table(self, level: float) -> pd.DataFrame:
         """Every component of every fit. The other state keeps its preferred size throughout."""
         rows, notes, fits = [], [], []

@@ -6,12 +6,14 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from scipy.optimize import minimize
 from scipy.special import betaincinv, expit, logit, ndtri, stdtrit
 
+from spotfuse.kernels.chain.maths import Edge
+from spotfuse.kernels.chain.operator import forward_backward
 from spotfuse.kinetics.chains import Chain
 from spotfuse.kinetics.records import Records
-from spotfuse.kinetics.recursion import forward_backward
 
 LOGIT_LIMIT = 25.0
 MAX_ITERATIONS = 300
@@ -19,13 +21,14 @@ TOLERANCE = 1e-3  # on the gradient, in nats per sd
 
 
 class Sweep(NamedTuple):
-    """The recursion's results for one block of AOIs; see `forward_backward` for shapes."""
+    """The recursion's results for one block of AOIs."""
 
     rows: slice
-    belief: np.ndarray
-    log_likelihood: np.ndarray
-    by_initial: np.ndarray
-    by_transition: np.ndarray
+    filtered: np.ndarray  # (frame, state, aoi): given the frames so far
+    smoothed: np.ndarray  # (state, frame, aoi): given them all
+    scale: np.ndarray  # (frame, aoi): each frame's likelihood, given the earlier ones
+    by_initial: np.ndarray  # (state, aoi): the log likelihood's gradient
+    by_transition: np.ndarray  # (kind, state, next, aoi): likewise
 
 
 class Point(NamedTuple):
@@ -41,21 +44,21 @@ class Point(NamedTuple):
 
 
 def sweeps(
-    records: Records, chain: Chain, initial: np.ndarray, transition: np.ndarray, smooth: bool
+    records: Records, chain: Chain, initial: np.ndarray, transition: np.ndarray
 ) -> Iterator[Sweep]:
-    is_bound, kind = chain.is_bound, records.clock.kind
+    bound, states = chain.is_bound.tolist(), len(chain.is_bound)
+    edges = [Edge(a, 2 * bound[a] + bound[b], b) for a in range(states) for b in range(states)]
+    kind = torch.tensor([0, *records.clock.kind + 1], dtype=torch.int32, device="cpu")
     for rows, evidence in records.blocks:
-        frames, states, aois = len(evidence), len(is_bound), evidence.shape[-1]
-        starts = np.ascontiguousarray(initial[records.is_control[rows].astype(int)].T)
-        outputs = (
-            np.empty((frames, states, aois)),
-            np.zeros(aois),
-            np.empty((states, aois)),
-            np.zeros((*transition.shape, aois)),
-        )
-        scratch = np.empty((frames + states + 1, aois))
-        forward_backward(evidence, is_bound, starts, transition, kind, smooth, *outputs, scratch)
-        yield Sweep(rows, *outputs)
+        # The first frame has a kind of step to itself, out of state 0.
+        chances = np.zeros((1 + len(transition), states, states, evidence.shape[-1]))
+        chances[0, 0] = initial[records.is_control[rows].astype(int)].T
+        chances[1:] = transition[..., None]
+        given = torch.from_numpy(evidence), edges, torch.from_numpy(chances).flatten(1, 2), kind
+        paths = forward_backward(*given, slopes=True, groups=[edge.to for edge in edges])
+        scale, belief, slopes, smoothed = (each.numpy() for each in paths[:4])
+        slopes = slopes.reshape(chances.shape)
+        yield Sweep(rows, belief[1:, 0], smoothed, scale, slopes[0, 0], slopes[1:])
 
 
 def evaluate(records: Records, chain: Chain, logits: np.ndarray) -> Point:
@@ -67,8 +70,8 @@ def evaluate(records: Records, chain: Chain, logits: np.ndarray) -> Point:
     log_likelihood = -records.never_bound
     scores = np.empty((len(records.aois), len(logits)))
     by_initial, by_transition = np.zeros(initial.shape), np.zeros(transition.shape)
-    for sweep in sweeps(records, chain, initial, transition, smooth=False):
-        log_likelihood += sweep.log_likelihood.sum()
+    for sweep in sweeps(records, chain, initial, transition):
+        log_likelihood += np.log(sweep.scale).sum()
         is_control = records.is_control[sweep.rows]
         by_start = np.stack([~is_control, is_control])[:, None] * sweep.by_initial
         scores[sweep.rows] = (
@@ -141,13 +144,13 @@ class ChainFit:
         here = self.chain.is_bound == state
         return float(self.mode.moves[here][:, ~here].sum())
 
-    def sweeps(self, smooth: bool) -> Iterator[Sweep]:
+    def sweeps(self) -> Iterator[Sweep]:
         initial = self.chain.layout(self.parameters).initial
-        return sweeps(self.records, self.chain, initial, self.transition, smooth)
+        return sweeps(self.records, self.chain, initial, self.transition)
 
     def probability(self, states: np.ndarray) -> np.ndarray:
         """(aoi, frame) chance, given all frames, of being in one of `states`."""
-        blocks = [sweep.belief[:, states].sum(axis=1).T for sweep in self.sweeps(smooth=True)]
+        blocks = [sweep.smoothed[states].sum(axis=0).T for sweep in self.sweeps()]
         return np.concatenate(blocks).clip(0, 1)
 
     def bound_probability(self) -> np.ndarray:

@@ -25,15 +25,15 @@ def draw_paths(fit: ChainFit, draws: int, seed: int) -> np.ndarray:
     random = np.random.default_rng([seed, *records.channel.encode()])
     paths = np.empty((draws, *records.log_ratio.shape), np.int8)
     last = len(records.frames) - 1
-    for sweep in fit.sweeps(smooth=False):
+    for sweep in fit.sweeps():
         onward = np.ones((len(is_bound), draws, 1))  # chance of the next frame's drawn state
         for frame in range(last, -1, -1):
-            total = (sweep.belief[frame, :, None] * onward).cumsum(axis=0)  # (state, draw, aoi)
+            total = (sweep.filtered[frame, :, None] * onward).cumsum(axis=0)  # (state, draw, aoi)
             state = (total[:-1] < total[-1] * (1 - random.random(total.shape[1:]))).sum(axis=0)
             paths[:, sweep.rows, frame] = is_bound[state]
             if frame:
                 onward = fit.transition[records.clock.kind[frame - 1]][:, state]
-    return paths
+    return paths * (records.detected is not False)
 
 
 def interval_table(paths: np.ndarray, records: Records) -> pd.DataFrame:

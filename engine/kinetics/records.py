@@ -4,23 +4,30 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import xarray as xr
 
 from spotfuse.errors import InputError
+from spotfuse.kernels.blocks import spans
+from spotfuse.results.diagnostics import stored_doubts
 from spotfuse.kinetics.clock import Clock
 
-if TYPE_CHECKING:
-    from spotfuse.results import HasPosterior
+from spotfuse.results import HasPosterior
 
 Source: TypeAlias = "HasPosterior | xr.Dataset | str | os.PathLike[str]"
 
 CERTAIN = 60.0  # nats; no transition is unlikely enough to outweigh more
-MERGED_HEIGHT = 1.4  # times the specific spots' mean height
-MERGED_DISTANCE = 1.5  # from the target, in the spot's own widths
-BLOCK_AOIS = 64  # few enough that the beliefs of a block stay in cache
+BLOCK_AOIS = 256
+NO_CONTROLS = (
+    "With no control AOIs, false events on the bare surface cannot be told from binding to the "
+    "target, so kon may include them."
+)
+UNSCORED_CONTROLS = (
+    "The cosmos model does not score control AOIs and judges each frame alone, so these rates "
+    "include false events and missed frames. The adaptive model allows for both."
+)
 
 
 @dataclass(frozen=True)
@@ -32,8 +39,11 @@ class Records:
     frames: np.ndarray  # (frame,) numbers
     times: np.ndarray | None  # (frame,) seconds
     log_ratio: np.ndarray  # (aoi, frame) bound over unbound; 0 where the image is unusable
-    is_control: np.ndarray  # (aoi,) fitted as on-target, but known to hold no target
+    switch_ratio: np.ndarray  # (aoi, frame) likewise, of a switch since the last frame over none
+    is_control: np.ndarray  # (aoi,) known to hold no target
     clock: Clock
+    cautions: list[str]  # that go with every result
+    detected: bool | None  # whether the targets bind more than chance gives; None if unknown
 
     def counted_in(self, unit: str) -> "Records":
         return (
@@ -51,23 +61,25 @@ class Records:
             self,
             aois=self.aois[rows],
             log_ratio=self.log_ratio[rows],
+            switch_ratio=self.switch_ratio[rows],
             is_control=self.is_control[rows],
         )
 
     @cached_property
     def blocks(self) -> list[tuple[slice, np.ndarray]]:
-        """Runs of AOIs, each with its two likelihoods scaled to sum to 1: (frame, 2, aoi)."""
+        """Runs of AOIs, each with the likelihoods (4, 1, frame, aoi) of the state in the last frame
+        and in this one, over the best of the four."""
         blocks = []
-        for first in range(0, len(self.aois), BLOCK_AOIS):
-            rows = slice(first, first + BLOCK_AOIS)
-            signed = self.log_ratio[rows].T[:, None] * np.array([[1.0], [-1.0]])
-            blocks.append((rows, np.ascontiguousarray(1 / (1 + np.exp(signed)))))
+        for rows in spans(len(self.aois), BLOCK_AOIS):
+            bound, switch = self.log_ratio[rows].T, self.switch_ratio[rows].T
+            logs = np.stack([0 * bound, bound + switch, switch, bound])[:, None]
+            blocks.append((rows, np.ascontiguousarray(np.exp(logs - logs.max(0)))))
         return blocks
 
     @cached_property
     def never_bound(self) -> float:
         """The log likelihood, on the scale of `blocks`, that nothing is ever bound."""
-        return float(-np.logaddexp(0, self.log_ratio).sum())
+        return sum(float(np.log(evidence[0]).sum()) for _, evidence in self.blocks)
 
 
 def posterior_of(source: Source) -> xr.Dataset:
@@ -105,52 +117,59 @@ def read_records(
     else:
         raise InputError(f"there is no channel {channel!r}; the fit has {', '.join(names)}")
 
-    in_use = posterior["on_target"].values.astype(bool)
-    if "mask" in posterior.variables:
-        in_use &= posterior["mask"].values.astype(bool)
+    # The adaptive model scores the controls as it does the targets. cosmos leaves them no evidence.
+    on_target = posterior["on_target"].values.astype(bool)
+    scored = on_target | ("evidence" in posterior)
     named = list(controls)
-    unusable = np.setdiff1d(named, posterior["aoi"].values[posterior["on_target"].values != 0])
-    if unusable.size:
+    for aoi in np.setdiff1d(named, posterior["aoi"].values[scored]):
         raise InputError(
-            f"AOI {unusable[0]} was not fitted as on-target, so it has no likelihood ratios "
+            f"AOI {aoi} was not fitted as on-target, so it has no likelihood ratios "
             "and cannot serve as a control here"
         )
-    is_control = np.isin(posterior["aoi"].values, named)
+    in_use = scored & (
+        posterior["mask"].values.astype(bool) if "mask" in posterior.variables else True
+    )
+    is_control = np.isin(posterior["aoi"].values, named) | ~on_target
     return [_channel(posterior.isel(channel=c), names[c], in_use, is_control, unit) for c in chosen]
 
 
 def _channel(
     posterior: xr.Dataset, name: str, in_use: np.ndarray, is_control: np.ndarray, unit: str
 ) -> Records:
-    log_odds, prior = (
-        posterior[each].broadcast_like(posterior["log_odds"]).transpose("aoi", "frame").values
-        for each in ("log_odds", "prior_log_odds")
-    )
-    if not posterior["prior_log_odds"].ndim and not np.isfinite(prior).all():
-        raise InputError(f"prior_log_odds of channel {name} is not finite")
-    rows = in_use & ~np.isnan(log_odds).all(axis=1)
+    def read(variable: str) -> np.ndarray:
+        values = posterior[variable].broadcast_like(posterior["log_odds"])
+        return values.transpose("aoi", "frame").values
+
+    rows = in_use & ~np.isnan(read("log_odds")).all(axis=1)
     if not (rows & ~is_control).any():
         raise InputError(f"channel {name} has no usable on-target AOI, so it has no kinetics")
-    with np.errstate(invalid="ignore"):  # a prior that is certain leaves no ratio
-        log_ratio = log_odds[rows].astype(np.float64) - prior[rows]
-    log_ratio = np.nan_to_num(log_ratio.clip(-CERTAIN, CERTAIN))
-    if "height" in posterior.variables:
-        log_ratio[_may_hide_a_spot(posterior.isel(aoi=rows)) & (log_ratio < 0)] = 0
-    frames = posterior["frame"].values
+    if "evidence" in posterior:
+        log_ratio, switch = (
+            read(each)[rows].astype(float) for each in ("evidence", "switch_evidence")
+        )
+        switch[:, 0] = 0  # the posterior may have been cut to start later
+    else:
+        if not posterior["prior_log_odds"].ndim and not np.isfinite(posterior["prior_log_odds"]):
+            raise InputError(f"prior_log_odds of channel {name} is not finite")
+        with np.errstate(invalid="ignore"):  # a prior that is certain leaves no ratio
+            log_ratio = read("log_odds")[rows].astype(float) - read("prior_log_odds")[rows]
+        log_ratio, switch = log_ratio.clip(-CERTAIN, CERTAIN), np.zeros(log_ratio.shape)
+    frames, aois = posterior["frame"].values, posterior["aoi"].values[rows]
     times = posterior["time"].values.astype(np.float64) if "time" in posterior.variables else None
-    clock = Clock.of(unit, frames, times)
-    aois = posterior["aoi"].values[rows]
-    return Records(name, aois, frames, times, log_ratio, is_control[rows], clock)
-
-
-def _may_hide_a_spot(posterior: xr.Dataset) -> np.ndarray:
-    """(aoi, frame): a spot by the target is bright enough to be a specific and a nonspecific one.
-
-    The fit holds one explanation of such an image, and is too sure that nothing is bound.
-    """
-    height, width, x, y, present, specific = (
-        posterior[name].transpose("aoi", "frame", "spot").values
-        for name in ("height", "width", "x", "y", "p_present", "p_theta")
+    cautions = [each.headline for each in stored_doubts(posterior) if each.channel in (None, name)]
+    if not is_control[rows].any() and "program" in posterior.attrs:
+        cautions.append(NO_CONTROLS if "evidence" in posterior else UNSCORED_CONTROLS)
+    ratios, clock = map(np.nan_to_num, (log_ratio, switch)), Clock.of(unit, frames, times)
+    detected = bool(posterior["p_binding"] > 0.5) if "p_binding" in posterior else None
+    return Records(
+        name,
+        aois,
+        frames,
+        times,
+        next(ratios),
+        next(ratios),
+        is_control[rows],
+        clock,
+        cautions,
+        detected,
     )
-    bright = height * np.nansum(specific) > MERGED_HEIGHT * np.nansum(height * specific)
-    return (bright & (np.hypot(x, y) < MERGED_DISTANCE * width) & (present > 0.5)).any(-1)

@@ -16,7 +16,7 @@ from spotfuse.kinetics.dwells import MAX_EXPONENTIALS, DwellFits
 from spotfuse.kinetics.paths import check_draws, draw_paths, interval_table
 from spotfuse.kinetics.records import Records, Source, posterior_of, read_records
 from spotfuse.kinetics.tables import check_level, stack_channels
-from spotfuse.kinetics.two_state import fit_two_state, rate_table
+from spotfuse.kinetics.two_state import Rates
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -101,17 +101,14 @@ class _ChannelReport:
             except InputError as error:
                 self.notes.append(f"Results are per frame only: {error}.")
         self.unit = unit or list(clocks)[-1]
-        targets = {name: each.targets() for name, each in clocks.items()}
-        self.records = targets[self.unit]
-
+        rates = {name: Rates(each) for name, each in clocks.items()}
+        self.rates = {name: each.table(level) for name, each in rates.items()}
+        self.records = rates[self.unit].targets
         self.fits = fits = DwellFits(self.records, exponentials)
-        self.rates = {
-            name: rate_table(fit_two_state(each), level) for name, each in targets.items()
-        }
         self.dwell_times = fits.table(level)
-        self.bound = fits.best.bound_probability()
+        self.bound = fits.bound_probability()
         self.intervals = interval_table(draw_paths(fits.best, draws, seed), self.records)
-        arrivals = FirstBinding(clocks[self.unit])
+        arrivals = FirstBinding(clocks[self.unit], self.records)
         self.first_binding, self.curve = arrivals.table(level), arrivals.curve()
         if fits.sizes != (1, 1):
             self.notes.append(

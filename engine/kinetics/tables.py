@@ -17,7 +17,7 @@ def check_level(level: float) -> None:
 
 def annotate(table: pd.DataFrame, fits: Sequence[ChainFit], notes: Iterable[str]) -> pd.DataFrame:
     """Say in `attrs` what the constants are, and what the reader should know about them."""
-    notes = list(notes)
+    notes = [*notes, *fits[0].records.cautions]
     if not all(fit.converged for fit in fits):
         notes.append("A chain did not converge, so treat its estimates as rough.")
     table.attrs = {"unit": fits[0].records.clock.meaning, "notes": notes}

@@ -4,6 +4,7 @@ Each check looks at a fixed random sample of one channel's images, so its cost i
 speaks only when an effect is both large enough to matter and too large to be chance.
 """
 
+import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -241,3 +242,8 @@ def _unfitted_share(sample: Comparison, group: np.ndarray) -> float:
     found = ((matched > 5.5 * max(1, middle - low)) & (sample.spots < sample.noise)).any((1, 2))
     share = float(group.mean() * found.mean()) if found.sum() >= 3 else 0.0
     return share if share > 0.005 else 0.0
+
+
+def stored_doubts(posterior: xr.Dataset) -> list[Finding]:
+    """Those that the fit recorded. A file of format 1 has none."""
+    return [Finding(**each) for each in json.loads(posterior.attrs.get("doubts", "[]"))]

@@ -39,6 +39,7 @@ def _factor(guide: Any) -> GlobalFactor:
 def posterior_of(loop: Loop, data: Dataset, attrs: dict[str, Any]) -> xr.Dataset:
     model, workload, history = loop.model, loop.workload, loop.read_history()
     counts, (elbo, elbo_se) = dict(workload.counts), loop.final_elbo()
+    model.begin_summary()
     arrays = _per_aoi_results(loop, data.shape[0])
     coords = join_coordinates(workload.ranks.collect(coordinates(data)))
     specific = arrays["p_specific"][coords["on_target"]]
@@ -53,9 +54,10 @@ def posterior_of(loop: Loop, data: Dataset, attrs: dict[str, Any]) -> xr.Dataset
         "images": images,
         "passes": loop.passes,
         "rival_passes": loop.all_proposal_visits() / images,  # the proposals' work
-        "converged": loop.schedule.converged and loop.done,
+        "converged": loop.schedule.converged and loop.schedule.settled and loop.done,
         "fingerprint": workload.fingerprint,
     }
     found |= attrs | model.facts() | {f"excluded_{name}": count for name, count in counts.items()}
-    factors = {name: _factor(guide) for name, guide in estimates.items()}
+    arrays |= {n: value.numpy() for n, value in estimates.items() if isinstance(value, Tensor)}
+    factors = {name: _factor(guide) for name, guide in estimates.items() if name not in arrays}
     return build_posterior(arrays, factors, coords=coords, traces=traces, attrs=found)

@@ -119,7 +119,9 @@ def build_posterior(
 
 
 def prior_settings(posterior: xr.Dataset) -> dict[str, float]:
-    return json.loads(posterior.attrs["settings"])["priors"]
+    """As the fit used them. Format 1 has them among its settings."""
+    attrs = posterior.attrs
+    return json.loads(attrs.get("priors_used", "null")) or json.loads(attrs["settings"])["priors"]
 
 
 def global_names(posterior: xr.Dataset) -> list[str]:

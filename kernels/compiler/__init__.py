@@ -8,6 +8,7 @@ from spotfuse.kernels.compiler.dual import Dual
 from spotfuse.kernels.compiler.elementary import SumOfLogs, exp, log, rough_exp2, rough_log
 from spotfuse.kernels.compiler.launch import Kernel, choose_backend
 from spotfuse.kernels.compiler.recording import (
+    Array,
     Buffer,
     Cell,
     Lanes,

@@ -48,13 +48,15 @@ class Kernel:
     float, and None for None.
     """
 
-    def __init__(self, function: Callable[..., None]) -> None:
-        self.function = function
+    def __init__(self, function: Callable[..., None], real: torch.dtype = torch.float32) -> None:
+        self.function, self.real = function, real
         self._compiled: dict[Any, Callable[..., None]] = {}
 
     def record(self, backend: str, signature: Signature, **settings: Any) -> Recording:
         name, names = self.function.__name__, list(inspect.signature(self.function).parameters)
-        recording = Recording(name, names, signature, has_special_units=backend == "triton")
+        recording = Recording(
+            name, names, signature, has_special_units=backend == "triton", real=self.real
+        )
         token = ACTIVE.set(recording)
         try:
             arguments: list[Any] = [None] * len(signature)
@@ -69,8 +71,10 @@ class Kernel:
             ACTIVE.reset(token)
         return recording
 
-    def __call__(self, backend: str, count: int, *arguments: Argument, **settings: Any) -> None:
-        """Run on `count` images."""
+    def __call__(
+        self, backend: str, count: int, *arguments: Argument, work_each: int = 1, **settings: Any
+    ) -> None:
+        """Run on `count` lanes, each with the work of `work_each` images."""
         if count == 0:
             return
         if not all(value.is_contiguous() for value in arguments if isinstance(value, Tensor)):
@@ -84,4 +88,4 @@ class Kernel:
             with _COMPILING:
                 build = import_module(f"{__package__}.{backend}_backend").build
                 self._compiled[key] = build(self.record(backend, signature, **settings))
-        self._compiled[key](count, arguments)
+        self._compiled[key](count, arguments, work_each)

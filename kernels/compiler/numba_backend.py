@@ -45,7 +45,7 @@ if hasattr(os, "register_at_fork"):
 
 def _compile(recording: Recording) -> Callable[..., None]:
     # Numba watches only this file, so the name carries all else that decides the code.
-    content = repr((recording.steps, recording.signature)).encode()
+    content = repr((recording.steps, recording.signature, recording.scratch)).encode()
     content += Path(vector_code.__file__).read_bytes()
     digest = hashlib.sha256(content).hexdigest()[:24]
 
@@ -63,8 +63,10 @@ def _compile(recording: Recording) -> Callable[..., None]:
 def build(recording: Recording) -> Callable[..., None]:
     run_images = _compile(recording)
 
-    def run(count: int, arguments: Sequence[Argument]) -> None:
-        numbers = np.array([v if isinstance(v, float | int) else 0 for v in arguments], np.float32)
+    real = np.float64 if recording.real == torch.float64 else np.float32
+
+    def run(count: int, arguments: Sequence[Argument], work_each: int = 1) -> None:
+        numbers = np.array([v if isinstance(v, float | int) else 0 for v in arguments], real)
         addresses = np.array(
             [
                 value.data_ptr() if isinstance(value, torch.Tensor) else numbers[slot:].ctypes.data
@@ -72,7 +74,7 @@ def build(recording: Recording) -> Callable[..., None]:
             ],
             np.int64,
         )
-        threads = max(1, min(kernel_threads(), count // SMALLEST_SHARE))
+        threads = max(1, min(kernel_threads(), count * work_each // SMALLEST_SHARE))
         blocks = -(-count // vector_code.WIDTH)
         share = -(-blocks // (threads * SHARES_PER_THREAD)) * vector_code.WIDTH
         starts = iter(range(0, count, share))

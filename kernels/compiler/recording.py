@@ -4,7 +4,7 @@ Python's own loops and branches run while recording, so they unroll. `loop` and 
 device, and only a `Cell` carries a value out of them.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -18,13 +18,15 @@ Signature = tuple[torch.dtype | type[float] | None, ...]
 
 KINDS: dict[torch.dtype, Kind] = {
     torch.float32: "float",
+    torch.float64: "float",  # where the whole kernel is
     torch.int32: "word",
     torch.int64: "word",  # its low half
     torch.bool: "bool",
 }
-EFFECTS = {"store", "assign", "loop", "when", "end"}
-NEVER_SHARED = EFFECTS | {"cell", "read", "load", "settle"}  # it matters when these run
-PER_LANE = {"cell", "load", "open_pixels"}  # all else differs between lanes only if its inputs do
+EFFECTS = {"store", "poke", "assign", "loop", "when", "end"}
+NEVER_SHARED = EFFECTS | {"cell", "read", "load", "peek", "settle"}  # it matters when these run
+PER_LANE = {"cell", "load", "peek", "open_pixels"}  # the rest vary by lane only if inputs do
+SAME_IN_EVERY_LANE = {"loop", "when", "at", "pixel", "load", "store", "peek", "poke"}  # the index
 # The kinds of input that each operation takes, by their first letters.
 INPUT_KINDS = {
     op: kinds.split()
@@ -33,11 +35,12 @@ INPUT_KINDS = {
         "div less maximum minimum": "ff",
         "and or xor": "ww bb",
         "shift_left shift_right": "ww",
-        "negate abs sqrt ceil exp2 log2 settle store": "f",
+        "negate abs sqrt ceil exp2 log2 settle": "f",
+        "store poke": "f fw",
         "not any when": "b",
         "convert view": "f w",
         "where": "bff",
-        "loop at gather": "w",
+        "loop at gather peek": "w",
         "pixel": "fw",
         "assign": "ff ww",
         "cell": "f w",
@@ -59,6 +62,8 @@ class Recording:
     arguments: list[str]
     signature: Signature
     has_special_units: bool  # GPUs compute exp2 and log2 in hardware
+    real: torch.dtype = torch.float32  # of every float. Only a CPU has float64, and no exp or log
+    scratch: int = 0  # floats in each lane's `Array`s
     steps: list[Step] = field(default_factory=list)
     most_registers: int | None = None  # of a GPU thread; None leaves it to the assembler
     # By open block: the steps that can be shared, and the positions of all its values.
@@ -93,7 +98,10 @@ class Recording:
             raise TypeError(f"{op} goes between float and word, not {kinds[0]} and {step.kind}")
         if not all(any(position in block for _, block in self._blocks) for position in inputs):
             raise TypeError("a value has escaped its `loop` or `when`: carry it out in a Cell")
-        if op in ("loop", "when", "at", "pixel") and inputs[-1] in self._per_lane:
+        if op == "view" and self.real != torch.float32:
+            raise TypeError("exp, log and `view` need float32")
+        shared = inputs[1:] if op in ("pixel", "store", "poke") else inputs
+        if op in SAME_IN_EVERY_LANE and self._per_lane.intersection(shared):
             raise TypeError(f"`{op}` needs a value that is the same in every lane")
 
     def slots(self, *ops: str) -> set[int]:
@@ -244,6 +252,25 @@ class Cell:
         record("assign", self._cell.kind, self._cell, constant(value, self._cell.kind))
 
 
+class Array:
+    """Rows of floats that are each lane's own: on a CPU's stack, or in a GPU's memory. A row's
+    number is the same in every lane, and it must be written before it is read."""
+
+    def __init__(self, rows: int, columns: int) -> None:
+        recording = ACTIVE.get()
+        self.first, self.columns = recording.scratch, columns
+        recording.scratch += rows * columns
+
+    def __getitem__(self, row: Lanes | int) -> list[Lanes]:
+        start = constant(row, "word") * self.columns
+        return [record("peek", "float", start, detail=self.first + i) for i in range(self.columns)]
+
+    def __setitem__(self, row: Lanes | int, values: Sequence[Number]) -> None:
+        start = constant(row, "word") * self.columns
+        for i, value in zip(range(self.columns), values, strict=True):
+            record("poke", "float", constant(value), start, detail=self.first + i)
+
+
 def loop(count: Lanes | int) -> Iterator[Lanes]:
     """Count from 0 on the device. `count` is the same in every lane."""
     counter = record("loop", "word", constant(count, "word"))
@@ -268,8 +295,8 @@ class Buffer:
     dtype: torch.dtype
 
     def __post_init__(self) -> None:
-        if self.dtype.is_floating_point and self.dtype != torch.float32:
-            raise TypeError(f"{self.name} is {self.dtype}, but kernels work in float32")
+        if self.dtype.is_floating_point and self.dtype != ACTIVE.get().real:
+            raise TypeError(f"{self.name} is {self.dtype}, but the kernel is {ACTIVE.get().real}")
 
     @property
     def kind(self) -> Kind:
@@ -277,13 +304,19 @@ class Buffer:
             raise TypeError(f"{self.name} is {self.dtype}, which only `pixels` can read")
         return KINDS[self.dtype]
 
-    def load(self, column: int = 0) -> Lanes:
+    def load(self, column: Lanes | int = 0) -> Lanes:
+        """A `column` that is found on the device is the same in every lane."""
+        if isinstance(column, Lanes):
+            return record("load", self.kind, column, detail=(self.slot, 0))
         return record("load", self.kind, detail=(self.slot, column))
 
-    def store(self, column: int, value: Number) -> None:
+    def store(self, column: Lanes | int, value: Number) -> None:
         if self.kind != "float":
             raise TypeError(f"only floats are stored, but {self.name} is {self.dtype}")
-        record("store", "float", constant(value), detail=(self.slot, column))
+        if isinstance(column, Lanes):
+            record("store", "float", constant(value), column, detail=(self.slot, 0))
+        else:
+            record("store", "float", constant(value), detail=(self.slot, column))
 
     def at(self, index: Lanes | int, plus: int = 0) -> Lanes:
         """The table's entry at an index that is the same in every lane."""

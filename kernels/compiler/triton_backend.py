@@ -14,7 +14,7 @@ from triton.compiler import ASTSource
 from triton.runtime.cache import get_cache_manager
 from triton.runtime.jit import mangle_type
 
-from spotfuse.kernels.compiler.recording import Argument, Recording, Step
+from spotfuse.kernels.compiler.recording import Argument, Recording, Signature, Step
 
 # One warp for each program, so that a branch needs a vote within the warp and no barrier.
 LAUNCH: dict[str, Any] = {"LANES": 32, "num_warps": 1, "enable_fp_fusion": True}
@@ -111,8 +111,25 @@ def _variable_names(steps: list[tuple[int, Step]]) -> dict[int, str]:
     return names
 
 
+def _with_scratch(recording: Recording) -> Signature:
+    if recording.real != torch.float32:
+        raise TypeError(f"{recording.name} is {recording.real}, which only a CPU runs")
+    return (*recording.signature, torch.float32 if recording.scratch else None)
+
+
+def launch_arguments(recording: Recording, count: int, arguments: Sequence[Argument]) -> list[Any]:
+    like = next(value for value in arguments if isinstance(value, torch.Tensor))
+    scratch = (
+        like.new_empty(recording.scratch * count, dtype=torch.float32)
+        if recording.scratch
+        else None
+    )
+    return [value for value in (*arguments, scratch) if value is not None]
+
+
 def write_source(recording: Recording) -> str:
-    names, signature, written = recording.arguments, recording.signature, recording.slots("store")
+    signature, written = _with_scratch(recording), recording.slots("store") | {-1}
+    names = [*recording.arguments[: len(recording.signature)], "scratch"]
     on_hardware = not triton.knobs.runtime.interpret
     expressions = EXPRESSIONS | PORTABLE | (HARDWARE if on_hardware else {})
     used = [name for name, dtype in zip(names, signature, strict=False) if dtype is not None]
@@ -131,8 +148,12 @@ def write_source(recording: Recording) -> str:
     for position, (op, kind, inputs, detail) in steps:
         name, operands = variables[position], [variables[earlier] for earlier in inputs]
         fields: dict[str, Any] = {"dtype": DTYPES[kind]}
+        if op in ("peek", "poke"):  # an `Array` is one more buffer
+            op, detail = "load" if op == "peek" else "store", (-1, detail)
         if isinstance(detail, tuple):
             fields |= {"buffer": names[detail[0]], "column": detail[-1]}
+        if op in ("load", "store") and len(operands) > (op == "store"):
+            fields["column"] = f"({operands[-1]}.to(tl.int64) + {detail[-1]})"
         if op in ADDRESSES:
             fields["address"] = ADDRESSES[op].format(*operands, **fields)
         if op == "constant":
@@ -178,7 +199,7 @@ def compile_for(capability: int, recording: Recording) -> Any:
     function = load_kernel(recording)
     types = [
         mangle_type(torch.empty(0, dtype=dtype)) if isinstance(dtype, torch.dtype) else "fp32"
-        for dtype in recording.signature
+        for dtype in _with_scratch(recording)
         if dtype is not None
     ]
     named = dict(zip(function.arg_names, ["i64", *types, "constexpr"], strict=True))
@@ -190,9 +211,9 @@ def compile_for(capability: int, recording: Recording) -> Any:
 def build(recording: Recording) -> Callable[..., None]:
     function = load_kernel(recording)
 
-    def run(count: int, arguments: Sequence[Argument]) -> None:
+    def run(count: int, arguments: Sequence[Argument], work_each: int = 1) -> None:
         device = next(value.device for value in arguments if isinstance(value, torch.Tensor))
-        used = [value for value in arguments if value is not None]
+        used = launch_arguments(recording, count, arguments)
         options = launch_options(recording)
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             function[(triton.cdiv(count, options["LANES"]),)](count, *used, **options)

@@ -15,8 +15,7 @@ from numba.core import cgutils
 from spotfuse.kernels.compiler.recording import Recording, Step
 
 WIDTH = 16
-FLOAT, BIT, INT32, INT64 = ir.FloatType(), ir.IntType(1), ir.IntType(32), ir.IntType(64)
-ELEMENTS = {"float": FLOAT, "word": INT32, "bool": BIT}
+BIT, INT32, INT64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
 FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "negate": "fneg"}
 INTEGER_OPS = {"and": "and_", "or": "or_", "not": "not_", "shift_left": "shl"}
 INTEGER_OPS |= {"shift_right": "lshr", "add": "add", "sub": "sub", "mul": "mul", "xor": "xor"}
@@ -41,6 +40,9 @@ class Translator:
             builder.load(builder.gep(addresses, [INT64(slot)])) for slot in range(len(signature))
         ]
         self.scopes: list[ExitStack] = []
+        self.real = ir.DoubleType() if recording.real == torch.float64 else ir.FloatType()
+        self.elements = {"float": self.real, "word": INT32, "bool": BIT}
+        self.scratch = cgutils.alloca_once(builder, vector(self.real), size=recording.scratch or 1)
 
     def emit(self, start: Any, stop: Any) -> None:
         builder = self.builder
@@ -53,7 +55,7 @@ class Translator:
 
     def step(self, step: Step, *inputs: Any) -> Any:
         builder, (op, kind, _, detail) = self.builder, step
-        result = vector(ELEMENTS[kind])
+        result = vector(self.elements[kind])
         if kind == "float" and op in FLOAT_OPS:
             return getattr(builder, FLOAT_OPS[op])(*inputs, flags=("contract",))
         if op in INTEGER_OPS:
@@ -69,7 +71,8 @@ class Translator:
                 beyond = builder.fcmp_ordered("<" if op == "maximum" else ">", *inputs)
                 return builder.select(beyond, inputs[1], inputs[0])
             case "abs" | "sqrt" | "ceil":
-                return self.call(f"llvm.{'fabs' if op == 'abs' else op}.v16f32", result, *inputs)
+                name = f"llvm.{op.replace('abs', 'fabs')}.v16{self.real.intrinsic_name}"
+                return self.call(name, result, *inputs)
             case "convert":
                 return (builder.sitofp if kind == "float" else builder.fptosi)(*inputs, result)
             case "view":
@@ -94,6 +97,11 @@ class Translator:
                 return self.scopes[-1].enter_context(builder.if_then(self.shared(*inputs)))
             case "end":
                 return self.scopes.pop().close()
+            case "peek" | "poke":
+                place = builder.gep(
+                    self.scratch, [builder.add(self.shared(inputs[-1]), INT32(detail))]
+                )
+                return builder.load(place) if op == "peek" else builder.store(inputs[0], place)
             case "pixel":
                 return builder.load(builder.gep(inputs[0], [self.shared(inputs[1])]))
         return self.memory_step(step, *inputs)
@@ -103,10 +111,13 @@ class Translator:
         if op == "open_pixels":
             return self.transposed_pixels(slot, *column)
         if op in ("load", "store"):
-            pointer = self.pointer(slot, builder.mul(self.count, INT64(*column)), self.first)
+            found = inputs[op == "store" :]
+            row = builder.zext(self.shared(*found), INT64) if found else INT64(*column)
+            pointer = self.pointer(slot, builder.mul(self.count, row), self.first)
             if op == "store":
-                arguments = (*inputs, pointer, INT32(1), self.in_range)
-                return self.call("llvm.masked.store.v16f32.p0", ir.VoidType(), *arguments)
+                arguments = (inputs[0], pointer, INT32(1), self.in_range)
+                name = f"llvm.masked.store.v16{self.real.intrinsic_name}.p0"
+                return self.call(name, ir.VoidType(), *arguments)
             stored = self.masked_load(pointer, self.in_range)
         elif op == "gather":
             stored = vector(self.pointer(slot).type.pointee)(None)
@@ -117,14 +128,14 @@ class Translator:
         else:
             offsets = [*map(self.shared, inputs), *map(INT64, column)]
             stored = self.splat(builder.load(self.pointer(slot, *offsets)))
-        return stored if kind == "float" else builder.trunc(stored, vector(ELEMENTS[kind]))
+        return stored if kind == "float" else builder.trunc(stored, vector(self.elements[kind]))
 
     def transposed_pixels(self, slot: int, per_image: int) -> Any:
         """Copy the block's images to the stack as one vector a pixel, in tiles of 16 x 16."""
         builder, dtype = self.builder, self.signature[slot]
         assert isinstance(dtype, torch.dtype)
         tiles = -(-per_image // WIDTH)
-        scratch = cgutils.alloca_once(builder, vector(FLOAT), size=tiles * WIDTH)
+        scratch = cgutils.alloca_once(builder, vector(self.real), size=tiles * WIDTH)
         last = builder.sub(self.count, INT64(1))
         with cgutils.for_range(builder, INT64(tiles)) as tile:
             first_pixel = builder.mul(tile.index, INT64(WIDTH))
@@ -136,7 +147,7 @@ class Translator:
                 row = self.masked_load(pointer, inside)
                 if not dtype.is_floating_point:
                     convert = builder.sitofp if dtype.is_signed else builder.uitofp
-                    row = convert(row, vector(FLOAT))
+                    row = convert(row, vector(self.real))
                 rows.append(row)
             half = WIDTH // 2
             for _ in range(4):  # four perfect shuffles transpose 16 x 16
@@ -168,7 +179,7 @@ class Translator:
     def pointer(self, slot: int, *offsets: Any) -> Any:
         dtype = self.signature[slot]
         integers = isinstance(dtype, torch.dtype) and not dtype.is_floating_point
-        element = ir.IntType(8 * getattr(dtype, "itemsize", 0)) if integers else FLOAT
+        element = ir.IntType(8 * getattr(dtype, "itemsize", 0)) if integers else self.real
         pointer = self.builder.inttoptr(self.addresses[slot], element.as_pointer())
         for offset in offsets:
             pointer = self.builder.gep(pointer, [offset])

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -15,10 +16,10 @@ from spotfuse.model.camera import Camera, OffsetRule
 from spotfuse.model.cosmos import program, start, trials, updates
 from spotfuse.model.cosmos.own_programs import Traced
 from spotfuse.model.distributions import AffineBeta, Gamma
-from spotfuse.model.interface import Chunk, Chunks, Footprint, Summary
+from spotfuse.model.interface import Chunk, Chunks, Footprint, Pacing, Summary
 from spotfuse.model.objective import Objective
 from spotfuse.model.optimiser import Globals, adam_step, global_parameter
-from spotfuse.model.settings import Settings
+from spotfuse.model.settings import Priors, Settings
 from spotfuse.model.variables import VARIABLES
 
 PROGRAMS = {
@@ -40,7 +41,7 @@ class Cosmos:
 
     @staticmethod
     def footprint(settings: Settings) -> Footprint:
-        spots, columns = settings.spots, column_count(settings.spots)
+        spots, columns = settings.spots or 2, column_count(settings.spots or 2)
         # A fused chunk on a CPU stays below the size at which malloc returns pages.
         working, chunk = 8 * columns + 130, {"cpu": 70e6, "cuda": 1.2e9}
         if settings.program != "fused":
@@ -62,24 +63,31 @@ class Cosmos:
 
     def _survey(self) -> None:
         chunks, settings = self.chunks, self.settings
-        chunks.change(priors=settings.priors, spots=settings.spots, learned=settings.learned)
         found = [
             (start.measure_noise(inputs).cpu(), demanding_images(inputs.images, inputs.usable))
             for inputs in (chunk.inputs for chunk in chunks)
         ]
         noise, sample = map(torch.cat, zip(*chunks.gather(found), strict=True))
-        camera, height_noise = start.typical_noise(noise, chunks.inputs)
+        camera = start.rough_camera(noise, chunks.inputs)
+        self._configure(camera)
+        height_noise = start.height_noise(noise, chunks.inputs)
         camera = camera._replace(gain=(settings.start or {}).get("gain", camera.gain))
         self.rule = OffsetRule(camera, demanding_images(sample))
         chunks.change(height_noise=height_noise.to(chunks.device), offset=self.rule.camera.offset)
+
+    def _configure(self, camera: Camera) -> None:
+        settings = self.settings
+        priors = Priors(**settings.priors)
+        self.chunks.change(priors=priors, spots=settings.spots, learned=settings.learned)
 
     @property
     def camera(self) -> Camera:
         return self.rule.camera._replace(gain=float(self.globals.named["q_gain"][0].exp()))
 
     @property
-    def patience(self) -> int:
-        return 2 if updates.lengthening(self.held, MOST_LENGTHENING) > DIM_LENGTHENING else 1
+    def pacing(self) -> Pacing:
+        times = 2 if updates.lengthening(self.held, MOST_LENGTHENING) > DIM_LENGTHENING else 1
+        return Pacing(70 * times, 110 * times, window=20, elbo_rise=0.02)
 
     def identity(self) -> dict[str, Any]:
         """A user's program is known by what it computes at the start values, not by its name."""
@@ -202,6 +210,12 @@ class Cosmos:
             self.chunks.change(offset=self.rule.camera.offset)
         return changed
 
+    def refine(self) -> bool:
+        return True
+
+    def begin_summary(self) -> None:
+        """Each chunk's summary stands alone."""
+
     def elbo(self, chunk: Chunk, particles: int) -> Tensor:
         # Asking for a gradient picks the kernel that the passes ran: no second one is compiled.
         guide = {"q_images": chunk.state["q_images"].detach().requires_grad_()}
@@ -258,6 +272,8 @@ class Cosmos:
 
     def facts(self) -> dict[str, Any]:
         return {
+            "spots": self.chunks.inputs.spots,
+            "priors_used": asdict(self.chunks.inputs.priors),
             "proximity_widening": math.sqrt(updates.lengthening(self.held, MOST_WIDENING)),
             "offset_nodes": self.rule.camera.offset.nodes,
             "offset_error": self.rule.camera.offset.error,

@@ -148,7 +148,7 @@ def model(inputs: Inputs, aoi_batch: int | None = None, frame_batch: int | None 
     with plates.aois, plates.frames, plates.channels, only_where(mask=usable):
         mean, sd = above["background_mean"], above["background_sd"]
         background = pyro.sample("background", Gamma(mean, (mean / sd) ** 2))
-        bound = above["pi"] * plates.of_aois(inputs.on_target)[:, None, None]  # z is summed out
+        bound = above["pi"] * plates.of_aois(inputs.may_bind)[:, None, None]  # z is summed out
         chances = torch.stack([1 - bound, *[bound / spots] * spots], -1)
         prior = dist.Categorical(logits=chances.clamp(min=1e-300).log(), validate_args=False)
         theta = pyro.sample("theta", prior, infer=ENUMERATE)
@@ -220,7 +220,7 @@ def fused_model(
         plates.of_images(inputs.param("images")),
         inputs.offset,
         **given,
-        on_target=plates.of_aois(inputs.on_target)[:, None, None],
+        on_target=plates.of_aois(inputs.may_bind)[:, None, None],
         mask=plates.of_images(inputs.usable),
         key=torch.randint(1 << 32, (2,), device=inputs.xy.device) if key is None else key,
         index=None if inputs.index is None else plates.of_images(inputs.index),

@@ -67,7 +67,7 @@ class Block:
             self.spots[0],
         )
         anywhere, at_target = spot_search.find_spots(
-            self.residual, self.variance, self.xy, self.inputs
+            self.residual, self.variance, self.xy, spot_search.usual_width(self.inputs)
         )
         held = last.presence_logit.clamp(min=0)  # roughly what giving up the last slot would lose
         proximity = prior.proximity

@@ -38,14 +38,12 @@ class Match(NamedTuple):
     evidence: Tensor  # its gain in log likelihood
 
 
-def find_spots(
-    residual: Tensor, variance: Tensor, xy: Tensor, inputs: Inputs
-) -> tuple[Match, Match]:
+def find_spots(residual: Tensor, variance: Tensor, xy: Tensor, width: float) -> tuple[Match, Match]:
     """The likeliest spot in `residual` (n, P, P), and the likeliest one at the target `xy`.
 
     `variance` is the pixel noise. The templates have mean 0, so the background does not matter.
     """
-    side, width = inputs.side, usual_width(inputs)
+    side = residual.shape[-1]
     grid = torch.arange(side, dtype=torch.float32, device=residual.device)
     centred = residual - residual.mean((1, 2), keepdim=True)
 

@@ -42,19 +42,21 @@ def measure_noise(inputs: Inputs) -> Tensor:
     return torch.cat(measured)
 
 
-def typical_noise(measured: Tensor, inputs: Inputs) -> tuple[Camera, Tensor]:
-    """The camera, and each channel's standard error of a dim spot's height, from all AOIs."""
-    gain = float(measured[..., 0].nanmedian().nan_to_num(1.0))
-    background = measured[..., 1].nanmedian(0).values.nan_to_num(gain).double()
-    camera = Camera(inputs.offset, gain)
-    return camera, (4 * math.pi * camera.variance(background)).sqrt() * spot_search.usual_width(
-        inputs
-    )
+def rough_camera(measured: Tensor, inputs: Inputs) -> Camera:
+    """From `measure_noise` of all AOIs."""
+    return Camera(inputs.offset, float(measured[..., 0].nanmedian().nan_to_num(1.0)))
+
+
+def height_noise(measured: Tensor, inputs: Inputs) -> Tensor:
+    """Each channel's standard error of a dim spot's height."""
+    camera = rough_camera(measured, inputs)
+    background = measured[..., 1].nanmedian(0).values.nan_to_num(camera.gain).double()
+    return (4 * math.pi * camera.variance(background)).sqrt() * spot_search.usual_width(inputs)
 
 
 def _search(inputs: Inputs, camera: Camera) -> tuple[Tensor, Spot]:
     """Each image's background (n,), and its spots (n, K), taken out one by one."""
-    on_target = inputs.on_target[:, None, None].expand(inputs.usable.shape)
+    on_target = inputs.may_bind[:, None, None].expand(inputs.usable.shape)
     flat = [each.flatten(0, 2) for each in (inputs.images, inputs.xy.float(), on_target)]
     backgrounds, found = (
         flat[1].new_empty(len(flat[1])),
@@ -68,7 +70,9 @@ def _search(inputs: Inputs, camera: Camera) -> tuple[Tensor, Spot]:
         light = residual.mean((1, 2)).clamp(min=camera.gain / 10)
         variance = camera.variance(light)
         for k in range(inputs.spots):
-            matches = spot_search.find_spots(residual, variance, xy, inputs)
+            matches = spot_search.find_spots(
+                residual, variance, xy, spot_search.usual_width(inputs)
+            )
             spot = spot_search.likelier(*matches, favour)
             favour = favour & spot_search.far_from_target(spot)
             found[:, block, k] = torch.stack(spot)
@@ -118,7 +122,7 @@ def tallies(inputs: Inputs, guide: Tensor) -> Tensor:
     rows = []
     step = max(1, 8 * block_images(inputs) // inputs.usable[0].numel())
     for packed, usable, on_target in zip(
-        guide.split(step), inputs.usable.split(step), inputs.on_target.split(step), strict=True
+        guide.split(step), inputs.usable.split(step), inputs.may_bind.split(step), strict=True
     ):
         q = ImageGuide.unpack(packed, inputs.side, inputs.priors.width_limits)
         seen, log_height = q.presence_logit > 0, q.height_mean.log()
@@ -164,6 +168,6 @@ def global_start(totals: Tensor, gain: float, inputs: Inputs) -> dict[str, Tenso
 
 def start_values(inputs: Inputs) -> dict[str, Tensor]:
     """Every parameter of the guide, for inputs that hold the whole data set."""
-    camera, _ = typical_noise(measure_noise(inputs), inputs)
+    camera = rough_camera(measure_noise(inputs), inputs)
     local = local_start(inputs, camera)
     return global_start(tallies(inputs, local["q_images"]).sum(0), camera.gain, inputs) | local

@@ -70,7 +70,7 @@ def propose(inputs: Inputs, guide: Tensor, above: dict[str, Tensor], span: slice
         float(above.get("height_prior_mean", inputs.number(inputs.priors.height_std)).min()),
         *(float((each.max() / inputs.spots).log()) for each in odds),
     )
-    on_target = inputs.on_target[:, None, None].expand_as(inputs.usable)
+    on_target = inputs.may_bind[:, None, None].expand_as(inputs.usable)
     tensors = [each.flatten(0, 2) for each in (inputs.images, inputs.xy, on_target, inputs.usable)]
     camera, blocks = Camera(inputs.offset, float(above["gain"])), []
     for at in spans(span.stop - span.start, block_images(inputs)):
@@ -91,7 +91,7 @@ def _fused_elbo(inputs: Inputs, above: dict[str, Tensor], rows: Tensor) -> Calla
         return value.expand(inputs.usable.shape)[places]
 
     given = kernel_arguments(inputs, {name: picked(value) for name, value in above.items()})
-    given |= {"on_target": picked(inputs.on_target[:, None, None]), "index": picked(inputs.index)}
+    given |= {"on_target": picked(inputs.may_bind[:, None, None]), "index": picked(inputs.index)}
     given |= {"key": inputs.key}
     images, xy = signed(inputs.images)[places].view(inputs.images.dtype), inputs.xy[places]
     return lambda guide: image_elbo(images, xy, guide, inputs.offset, **given)
