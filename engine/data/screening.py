@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from spotfuse.data import outliers
+from spotfuse.data.outliers import Grain
 from spotfuse.errors import InputError
 from spotfuse.kernels import Offset
 from spotfuse.kernels.blocks import block_pixels, signed, spans
@@ -95,6 +96,7 @@ class _Block:
             torch.amax(pixels, 1, out=self.high[rows])
             torch.sum(pixels, 1, out=self.total[rows])
         self.varying = (self.high > self.low).view(self.shape)
+        self.unit = outliers.least_gap(self._sample(self.varying)[0])  # (aoi, channel)
         self._summarise(self.low <= offset.lowest)
 
     def screen(self) -> tuple[Tensor, Tensor]:
@@ -102,16 +104,16 @@ class _Block:
         below = self.skipped.view(self.shape).long()
         lit = self._lit()
         sample, distinct = self._sample(lit)
-        noise = outliers.noise(sample, distinct, self.offset)  # (aoi, channel)
-        image_noise = noise[:, None].expand(self.shape).flatten()
+        grain = Grain(outliers.noise(sample, distinct, self.offset), self.unit)  # (aoi, channel)
+        image_grain = Grain(*(each[:, None].expand(self.shape).flatten() for each in grain))
         # In this order, since each test must not take an earlier one's pixels for neighbours.
-        stuck = self._leave_out(self._stuck(sample, distinct, noise))
-        saturated = self._leave_out(self._saturated())
+        stuck = self._leave_out(self._stuck(sample, distinct, grain))
+        saturated = self._leave_out(self._saturated(lit, grain))
         if self.changed:
             sample, _ = self._sample(lit)
-        stuck += self._leave_out(self._hot(sample, distinct, noise))
-        extreme = self._leave_out(self._holes(lit.flatten(), image_noise))
-        extreme += self._leave_out(self._spikes(lit.flatten(), image_noise))
+        stuck += self._leave_out(self._hot(sample, distinct, grain))
+        extreme = self._leave_out(self._holes(lit.flatten(), image_grain))
+        extreme += self._leave_out(self._spikes(lit.flatten(), image_grain))
         usable = self._lit() if self.changed else lit
 
         # Blank frames are not in use, but an AOI sunk below the offset is evidence against it.
@@ -161,7 +163,7 @@ class _Block:
     def _lit(self) -> Tensor:
         """False for images that are constant, largely skipped, or the offset's noise alone."""
         level = self._level().view(self.shape)
-        noise = 0.5 + 6 * math.sqrt(self.offset.variance) / self.side
+        noise = self.unit[:, None] / 2 + 6 * math.sqrt(self.offset.variance) / self.side
         # Where an AOI's light is often about as faint as that noise, only the darkest are blank.
         faint = ((level > noise / 2) & (level < 2 * noise)).sum(1, keepdim=True)
         lit = level > torch.where(10 * faint > self.shape[1], noise / 3, noise)
@@ -178,29 +180,41 @@ class _Block:
         sample = self._read(numbers.flatten()).view(*numbers.shape, self.side, self.side)
         return sample, count[..., 0].clamp(1, size)
 
-    def _saturated(self) -> _Found:
-        """Pixels at the top of a converter's range, which is then the top of their AOI's."""
-        high = self.high.view(self.shape)
-        top = high.amax(1, keepdim=True)
-        certain = top == (255 if self.images.dtype == torch.uint8 else 65535)
-        suspect = (high == top) & (certain | torch.isin(top, top.new_tensor(SATURATION_LEVELS)))
-        ties = torch.zeros_like(self.high)
-        for numbers, pixels in self._inspect(suspect):
-            ties[numbers] = (pixels == self.high[numbers, None]).float().sum(1)
+    def _saturated(self, lit: Tensor, grain: Grain) -> _Found:
+        """Pixels at their AOI's top value, if they pile up there or a converter ends there."""
+        high = self.high.view(self.shape).where(lit, -math.inf)
+        top, unit = high.amax(1, keepdim=True), grain.unit[:, None]
+        suspect = lit & (high == top)
+        # Raw counts have known ends, also where 10 to 14 bits fill the upper end of 16.
+        end = 255 if self.images.dtype == torch.uint8 else 65535
+        raw = not self.images.is_floating_point()
+        certain = raw & (top <= end) & (top + unit > end)
+        likely = raw & torch.isin(top, top.new_tensor(SATURATION_LEVELS))
+        # A pile spans images that differ, unlike a ray's track or a frame that was saved twice.
+        total = self.total.view(self.shape)
+        spread = (suspect & (total < total.where(suspect, -math.inf).amax(1, keepdim=True))).any(1)
+        sd = grain.noise[:, None] * (top - self.offset.lowest).clamp(min=0).sqrt()
+        tops, floors = (each.expand(self.shape).flatten() for each in (top, top - sd))
+        ties, near = tallies = self.high.new_zeros((2, len(self.high)))
+        for numbers, pixels in self._inspect((high >= top - sd) & (likely | spread[:, None])):
+            ties[numbers] = (pixels == tops[numbers, None]).float().sum(1)
+            near[numbers] = (pixels >= floors[numbers, None]).float().sum(1)
+        ties, near = tallies.view(2, *self.shape).double().sum(2, keepdim=True)
+        piled = spread[:, None] & outliers.is_pile(ties, near - ties, sd / unit)
         # A 16-bit camera's brightest pixel may be 4095 by chance, but not three times over.
-        clipped = certain | (ties.view(self.shape).sum(1, keepdim=True) >= 3)
+        clipped = certain | (likely & (ties >= 3)) | piled
         for numbers, pixels in self._inspect(suspect & clipped):
             rows, places = (pixels == self.high[numbers, None]).nonzero().T
             yield numbers[rows], places
 
-    def _stuck(self, sample: Tensor, distinct: Tensor, noise: Tensor) -> _Found:
+    def _stuck(self, sample: Tensor, distinct: Tensor, grain: Grain) -> _Found:
         """Pixels that keep one value, in the sample or, as drift moves them, in RUN frames."""
         aois, frames, channels = self.shape
         if frames < 3:
             return
         sample = sample.flatten(3)
         light = sample[:, :, 0].median(2).values - self.offset.mean
-        sd = noise * light.clamp(min=0).sqrt()
+        sd = grain.noise * light.clamp(min=0).sqrt() / grain.unit
         stuck = outliers.stuck_pixels(sample.transpose(1, 2)[:, None], distinct, sd)
         if frames >= 2 * RUN:
             runs = self.images[:, : frames - frames % RUN].view(aois, -1, RUN, channels, self.area)
@@ -214,31 +228,32 @@ class _Block:
             pixel, frame = (values.view(self.images.dtype).float() == stuck[rows, 3:]).nonzero().T
             yield numbers[pixel, frame], place[pixel]
 
-    def _hot(self, sample: Tensor, distinct: Tensor, noise: Tensor) -> _Found:
+    def _hot(self, sample: Tensor, distinct: Tensor, grain: Grain) -> _Found:
         """Pixels too mild to stand out in one frame, but that do so in their AOI's mean."""
         _, frames, channels = self.shape
         if frames >= RUN // 2:
-            records = sample.flatten(0, 1), distinct.flatten(), noise.flatten()
+            records = sample.flatten(0, 1), distinct.flatten(), Grain(*map(torch.flatten, grain))
             rows, places = outliers.hot_pixels(*records, self.offset)
             numbers = self.numbers[rows // channels, :, rows % channels]
             yield numbers.flatten(), places.repeat_interleave(frames)
 
-    def _holes(self, lit: Tensor, noise: Tensor) -> _Found:
+    def _holes(self, lit: Tensor, grain: Grain) -> _Found:
         """An image's darkest pixel, where it lies far below the next."""
         level = self._level() + self.offset.mean
-        suspect = lit & outliers.is_hole(self.low, level, noise, self.offset)
+        suspect = lit & outliers.is_hole(self.low, level, grain, self.offset)
         for numbers, pixels in self._inspect(suspect):
             low = self.low[numbers]
             others = torch.where(pixels > low[:, None], pixels, math.inf).amin(1)
             darkest = pixels == low[:, None]
-            hole = outliers.is_hole(low, others, noise[numbers], self.offset) & (darkest.sum(1) < 3)
+            hole = outliers.is_hole(low, others, grain.at(numbers), self.offset)
+            hole &= darkest.sum(1) < 3
             rows, places = (darkest & hole[:, None]).nonzero().T
             yield numbers[rows], places
 
-    def _spikes(self, lit: Tensor, noise: Tensor) -> _Found:
-        suspect = lit & (self.high > outliers.lowest_spike(self.low, noise, self.offset))
+    def _spikes(self, lit: Tensor, grain: Grain) -> _Found:
+        suspect = lit & (self.high > outliers.lowest_spike(self.low, grain, self.offset))
         for numbers, pixels in self._inspect(suspect):
             rows, places = outliers.spikes(
-                pixels, self.low[numbers], noise[numbers], self.offset, self.side
+                pixels, self.low[numbers], grain.at(numbers), self.offset, self.side
             )
             yield numbers[rows], places

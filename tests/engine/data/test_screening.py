@@ -124,6 +124,57 @@ def test_a_12_bit_camera_saturates_at_4095():
     assert_finds(images, data.offset, images >= 4095, 4095)
 
 
+@pytest.mark.parametrize(("bits", "shift"), [(12, 16), (14, 4), (10, 64)])
+def test_bits_at_the_upper_end_saturate_even_once(bits, shift):
+    images = simulate(1, 0, 30, pi=0.5, gain=2, height=20 * 2**bits).images.numpy()
+    top, offset = 2**bits - 1, Offset([90 * shift])
+    assert_finds(images.clip(0, top) * np.uint16(shift), offset, images >= top, top * shift)
+    once = images.clip(0, top) if images.max() < top else (images * (top / images.max())).round()
+    found = screen(torch.from_numpy(once.astype("uint16") * np.uint16(shift)), Offset([0])).counts
+    assert found["saturated"].sum() == (once == top).sum() > 0
+
+
+@pytest.mark.parametrize(("top", "dtype"), [(3995, "uint16"), (4095, "float32"), (32760, "int16")])
+def test_a_pile_at_any_level_is_saturation(top, dtype):
+    data = simulate(2, 0, 30, pi=0.5, height=14 * top)
+    images = data.images.numpy().clip(0, top).astype(dtype)
+    assert_finds(images, data.offset, images == top, top)
+    assert screen(torch.from_numpy(images), data.offset).counts["extreme"].sum() == 0
+
+
+def test_a_repeated_frame_is_no_pile():
+    data = simulate(4, 0, 10, pi=1, height=50000)
+    assert (
+        not screen(data.images.float().repeat(1, 8, 1, 1, 1), data.offset).counts["saturated"].any()
+    )
+
+
+@CAMERAS
+@pytest.mark.parametrize("width", [0.5, 0.6])
+def test_narrow_spots_keep_their_peaks(gain, background, width):
+    height = np.random.default_rng(0).choice([1000, 3000, 20000, 60000], (4, 200, 1))
+    camera = {"gain": gain, "background": background}
+    data = simulate(4, 0, 200, height=height, width=width, pi=0.6, lamda=0.5, **camera)
+    assert not left_out(data.images.numpy(), data.offset)[0].any()
+
+
+@pytest.mark.parametrize("factor", [1 / 65535, 1 / 4095, 0.013, 0.5, 16, 60])
+@OFFSETS
+def test_scaled_pixels_get_the_same_answer(factor, offset):
+    height = np.where(np.arange(4) == 3, 80000, 3000)[:, None, None]
+    data = simulate(4, 0, 40, offset=offset, height=height, pi=0.5)
+    images, offset = data.images.numpy().clip(0, 4095).astype("float32"), data.offset
+    images[0, :, 0, 2, 2], images[1, 3, 0, 5, 5], images[2, 0] = 300, 3500, 0
+    images[1, 4, 0, 5, 5] = offset.lowest + 1
+    images[2, 1] = np.random.default_rng(0).normal(offset.mean, 2, (14, 14)).round()
+    scaled = Offset(offset.values * factor, offset.weights)
+    pixels, blank = left_out(images, offset)
+    assert pixels.sum((1, 2, 3, 4)).tolist() == [40, 2, 0, (images[3] == 4095).sum()]
+    assert np.argwhere(blank).tolist() == [[2, 0, 0], [2, 1, 0]]
+    found = left_out((images * np.float64(factor)).astype("float32"), scaled)
+    np.testing.assert_equal(found, (pixels, blank))
+
+
 @CAMERAS
 @pytest.mark.parametrize("offset", [Offset([90]), camera_offset()], ids=["constant", "camera"])
 def test_blank_frames_are_found_and_do_not_blame_the_offset(gain, background, offset):
