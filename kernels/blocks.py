@@ -1,5 +1,7 @@
 """Divide work: into blocks, and between torch's threads and the kernels' own."""
 
+import multiprocessing
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,6 +11,12 @@ from typing import Any
 import torch
 
 _LENT: ContextVar[int] = ContextVar("threads lent to the kernels", default=0)
+
+# A fork copies OpenMP's pool without its threads, for which torch would then wait for ever.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+if multiprocessing.parent_process() and multiprocessing.get_start_method() == "fork":
+    torch.set_num_threads(1)  # this module was first imported in the worker
 
 
 def block_pixels(device: torch.device) -> int:

@@ -15,6 +15,7 @@ from numba.extending import intrinsic
 
 from spotfuse.kernels.blocks import kernel_threads
 from spotfuse.kernels.compiler import vector_code
+from spotfuse.kernels.compiler.disk_cache import compile_cached
 from spotfuse.kernels.compiler.recording import Argument, Recording
 
 SMALLEST_SHARE = 512  # images; waking a thread for fewer takes longer than it saves
@@ -55,7 +56,7 @@ def _compile(recording: Recording) -> Callable[..., None]:
     run_images.__qualname__ = f"{recording.name}_{digest}"
     _PENDING[digest] = recording
     try:
-        return numba.njit("void(i8[::1], i8, i8, i8)", nogil=True, cache=True)(run_images)
+        return compile_cached(run_images, "void(i8[::1], i8, i8, i8)")
     finally:
         del _PENDING[digest]
 

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -27,3 +29,24 @@ def test_an_interruption_gives_them_back(three_threads):
     assert torch.get_num_threads() == 3
     torch.set_num_threads(2)
     assert kernel_threads() == 2
+
+
+FORKS = """
+import multiprocessing, torch
+def work(_):
+    import spotfuse.kernels.blocks
+    return torch.ones(1 << 20).sum().item()
+torch.set_num_threads(2)
+torch.ones(1 << 20).sum()
+for _ in range(2):  # before spotfuse is imported here, and after
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        print(*pool.map_async(work, [0]).get(60))
+    work(0)
+print(torch.get_num_threads())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are not forked")
+def test_torch_runs_in_a_forked_worker():
+    printed = subprocess.check_output([sys.executable, "-c", FORKS], text=True)
+    assert printed.split() == ["1048576.0", "1048576.0", "2"]
