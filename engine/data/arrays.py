@@ -1,12 +1,14 @@
 """Other people's arrays as tensors, pixels in their narrowest type, and their checksums."""
 
 import math
-import os
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
@@ -81,13 +83,25 @@ def _first_nan(images: Tensor) -> str:
     return f"first at images[{rows.start + row}, {frames.start + frame}]"
 
 
+def main_memory(root: Path = Path("/")) -> int:
+    """The machine's bytes, or fewer where a cgroup limits this container or cluster job."""
+    limits, groups = [psutil.virtual_memory().total], root / "proc/self/cgroup"
+    for line in groups.read_text().splitlines() if groups.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        # Version 2 names no controllers. The limit of any enclosing group holds too.
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        for folder in (Path(group.lstrip("/")) / name).parents:
+            with suppress(OSError, ValueError):  # there is no such file, or it says "max"
+                file = root / "sys/fs/cgroup" / controllers / folder / name
+                limits.append(int(file.read_text()))
+    return min(limits)
+
+
 def require_memory(size: int, what: str, device: torch.device | None = None) -> None:
     if device is not None and device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
-    elif hasattr(os, "sysconf"):
-        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     else:
-        return
+        total = main_memory()
     if size > total:
         raise InputError(
             f"{what} needs {size / 1e9:,.1f} GB of memory; there are {total / 1e9:.1f}"

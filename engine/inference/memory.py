@@ -1,13 +1,13 @@
 """How many AOIs to work on at once, and whether the data can stay on the device."""
 
 import math
-import os
 from numbers import Real
 from typing import NamedTuple
 
 import torch
 
 from spotfuse.data import Dataset
+from spotfuse.data.arrays import main_memory
 from spotfuse.errors import InputError
 from spotfuse.kernels.blocks import block_pixels
 from spotfuse.model.interface import Footprint
@@ -31,9 +31,7 @@ def _free_bytes(device: torch.device) -> float:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return 0.9 * (torch.cuda.mem_get_info(device)[0] + cached)
-    if hasattr(os, "sysconf"):
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return float("inf")
+    return main_memory()
 
 
 def plan_chunks(
