@@ -19,7 +19,7 @@ from spotfuse.inference import checkpoint
 
 PATIENCE = 300  # seconds; a first run compiles
 # Children of a server that has done the imports start at once.
-PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
 PROCESSES.set_forkserver_preload(
     ["spotfuse.cli.jobs", "spotfuse.plots", "h5netcdf", "spotfuse.kernels.compiler.numba_backend"]
 )

@@ -1,7 +1,7 @@
 """Hand data and results to Tapqir, to scripts written for it, and to spreadsheets."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from spotfuse.data.dataset import as_fitted
 from spotfuse.errors import InputError
 from spotfuse.files.atomic import PathLike, atomic_write
 from spotfuse.files.fit_file import load_posterior
+from spotfuse.files.folders import MATLAB, replacing
 from spotfuse.files.loading import DATA_NAMES, find_data, is_netcdf, load
 from spotfuse.files.netcdf import netcdf_kind
 from spotfuse.files.tables import write_csv
@@ -54,24 +55,27 @@ def export(
 
     Data gives data.tpqr. A fit gives cosmos_params.tpqr, cosmos_summary.csv, p_specific.csv and,
     with `matlab`, cosmos_params.mat; also data.tpqr, if `data` is given or is still where the fit
-    found it. Either every file is written or none is changed.
+    found it. They take the place of an earlier export, all at once or not at all.
     """
     posterior, data = _resolve(source, data)
     folder = Path(folder)
     names = [] if posterior is None else [*_RESULT_FILES]
     if matlab and posterior is None:
         raise InputError("--matlab exports a fit's parameters, and this is only data")
-    names += ["cosmos_params.mat"] * matlab
+    names += [MATLAB] * matlab
+    copy = folder / "data.tpqr"
+    if data is None and posterior is not None:
+        with suppress(InputError):  # an earlier export may hold the only copy of these pixels
+            as_fitted(load(copy), posterior)
+            data = copy
     # A Tapqir folder keeps the data.tpqr that was fitted: it holds what a copy would lose.
-    in_place = _is_same_file(data, folder / "data.tpqr")
+    in_place = _is_same_file(data, copy)
     names += ["data.tpqr"] * (data is not None and not in_place)
     if posterior is None and in_place:
         raise InputError(f"{data} would replace itself; give another folder")
 
-    with ExitStack() as stack:
-        paths = {
-            name: stack.enter_context(atomic_write(folder / name, overwrite)) for name in names
-        }
+    kept = copy if in_place or posterior is None else None  # data, and no fit's result
+    with replacing(folder, "tapqir", names, overwrite, kept) as new:
         dataset = data if data is None or isinstance(data, Dataset) else load(data)
         if posterior is not None:
             try:
@@ -82,9 +86,9 @@ def export(
                 raise InputError(
                     f"{data} does not list its on-target AOIs first; give another folder"
                 )
-            _write_results(posterior, dataset, paths)
+            _write_results(posterior, dataset, new, matlab)
         if dataset is not None and not in_place:
-            write_tapqir_data(dataset, paths["data.tpqr"])
+            write_tapqir_data(dataset, new)
     return [folder / name for name in names]
 
 
@@ -117,12 +121,9 @@ def _is_same_file(data: Dataset | Path | None, path: Path) -> bool:
     return isinstance(data, Path) and data.exists() and path.exists() and data.samefile(path)
 
 
-def write_matlab(
-    posterior: xarray.Dataset, data: Dataset | None, path: PathLike, overwrite: bool = False
-) -> None:
+def write_matlab(posterior: xarray.Dataset, data: Dataset | None, folder: Path) -> None:
     """cosmos_params.mat alone."""
-    with atomic_write(path, overwrite) as temporary:
-        _save_matlab(_params(posterior, data), temporary)
+    _save_matlab(_params(posterior, data), folder)
 
 
 def _params(posterior: xarray.Dataset, data: Dataset | None) -> dict[str, Any]:
@@ -132,21 +133,24 @@ def _params(posterior: xarray.Dataset, data: Dataset | None) -> dict[str, Any]:
     return tapqir_params(posterior) | stamps
 
 
-def _save_matlab(params: dict[str, Any], path: Path) -> None:
+def _save_matlab(params: dict[str, Any], folder: Path) -> None:
     from scipy.io import savemat
 
     if 3 * params["height"]["Mean"].nbytes >= MAX_MATLAB_BYTES:
         raise InputError("the fit is past a MAT file's 2 GB per variable; MATLAB can read fit.nc")
-    savemat(path, params)
+    with atomic_write(folder / MATLAB) as temporary:
+        savemat(temporary, params)
 
 
-def _write_results(posterior: xarray.Dataset, data: Dataset | None, paths: dict[str, Path]) -> None:
+def _write_results(
+    posterior: xarray.Dataset, data: Dataset | None, folder: Path, matlab: bool
+) -> None:
     params = _params(posterior, data)
-    if "cosmos_params.mat" in paths:
-        _save_matlab(params, paths["cosmos_params.mat"])
-    write_archive(_as_tensors(params), paths["cosmos_params.tpqr"])
-    write_csv(tapqir_summary(posterior, params), paths["cosmos_summary.csv"])
-    write_csv(_tidy(posterior), paths["p_specific.csv"], index=False)
+    if matlab:
+        _save_matlab(params, folder)
+    write_archive(_as_tensors(params), folder / "cosmos_params.tpqr")
+    write_csv(tapqir_summary(posterior, params), folder / "cosmos_summary.csv")
+    write_csv(_tidy(posterior), folder / "p_specific.csv", index=False)
 
 
 def _tidy(posterior: xarray.Dataset) -> Iterator[pandas.DataFrame]:

@@ -1,7 +1,6 @@
 """A finished fit, and its folder of files."""
 
 import os
-from contextlib import ExitStack
 from pathlib import Path
 
 import pandas as pd
@@ -9,13 +8,13 @@ import torch
 import xarray as xr
 
 from spotfuse.data.dataset import Images
-from spotfuse.files import atomic_write, load_posterior, save_posterior, write_csv
-from spotfuse.files.atomic import refuse_existing
+from spotfuse.files import load_posterior, save_posterior, write_csv
+from spotfuse.files.folders import replacing
 from spotfuse.plots import write_report
 from spotfuse.results.posterior import with_level
 from spotfuse.results.summary import format_number, summarise
 
-RESULT_FILES = ("summary.csv", "report.html", "fit.nc")
+RESULT_FILES = ("fit.nc", "report.html", "summary.csv")
 
 
 class Fit:
@@ -57,22 +56,20 @@ class Fit:
     def save(
         self, folder: str | os.PathLike[str], data: Images | None = None, overwrite: bool = False
     ) -> None:
-        """Write summary.csv, report.html (given the data) and fit.nc, which marks the end."""
-        summary, report, posterior = (Path(folder) / name for name in RESULT_FILES)
-        for path in (posterior, summary, report):
-            refuse_existing(path, overwrite)
-        # Every file is written before any old one is touched. They are named in reverse order.
-        with ExitStack() as stack:
+        """Write fit.nc, summary.csv and, given the data, report.html.
 
-            def pending(path: Path) -> Path:
-                return stack.enter_context(atomic_write(path, overwrite))
+        `overwrite` replaces an earlier fit, and removes the results that were made from it.
+        """
+        source = self.posterior.attrs.get("data_path")
+        with replacing(folder, "fit", RESULT_FILES, overwrite, source) as new:
+            self._write(new, data)
 
-            save_posterior(self.posterior.assign(self._extra_variables()), pending(posterior))
-            write_csv(self.summary(), pending(summary))
-            if data is None:
-                report.unlink(missing_ok=True)  # it describes the fit that is being replaced
-            else:
-                write_report(self, data, pending(report))
+    def _write(self, folder: Path, data: Images | None) -> None:
+        posterior, report, summary = (folder / name for name in RESULT_FILES)
+        save_posterior(self.posterior.assign(self._extra_variables()), posterior)
+        write_csv(self.summary(), summary)
+        if data is not None:
+            write_report(self, data, report)
 
     def _extra_variables(self) -> dict[str, xr.Variable]:
         # Numbered, since a site's name need not be a legal NetCDF name.

@@ -1,5 +1,6 @@
 """spotfuse show and kinetics"""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -36,6 +37,7 @@ def show(
     """
     from spotfuse.api.fit import load_fit
     from spotfuse.files.atomic import atomic_write, refuse_existing
+    from spotfuse.files.folders import replacing
     from spotfuse.plots.record import NoWindowError, browse, plot_aoi
     from spotfuse.plots.selection import locate
 
@@ -49,6 +51,7 @@ def show(
     place = locate(fit.posterior, "channel", channel)
     fit = fit if level is None else fit.at_level(level)
     dataset = _fitted_data(fit, folder, data)
+    beside_fit = out is None
     if out is None:
         try:
             browse(fit, dataset, aoi, frame, channel)
@@ -57,7 +60,11 @@ def show(
             echo("No window can open here, so the picture goes to a file.", err=True)
             name = f"aoi{aoi}" + f"-channel{place}" * (place > 0)
             out = folder / (name + f"-frame{frame}" * (frame is not None) + ".png")
-    with atomic_write(out, overwrite) as temporary:
+    with ExitStack() as stack:
+        home = out.parent
+        if beside_fit:  # then it is one of the fit's results, which go when the fit does
+            home = stack.enter_context(replacing(folder, out.name, [out.name], overwrite))
+        temporary = stack.enter_context(atomic_write(home / out.name, overwrite))
         plot_aoi(fit, dataset, aoi, frame, channel).savefig(temporary, dpi=110)
     echo(f"Wrote {out}")
 

@@ -99,11 +99,11 @@ def demo(
         import spotfuse
         from spotfuse.api.fit import RESULT_FILES
         from spotfuse.cli.jobs.job import effort, truth_table, unconverged
-        from spotfuse.files.atomic import refuse_existing
+        from spotfuse.files.folders import refuse_earlier, replacing
 
+        names = ("data.nc", *RESULT_FILES)
         if out is not None:
-            for name in ("data.nc", *RESULT_FILES):
-                refuse_existing(out / name, overwrite)
+            refuse_earlier(out, "fit", names, overwrite)
         data = spotfuse.simulate(seed=seed)
         echo(f"Simulated {data.shape[0]} AOIs over {data.shape[1]} frames, half of them controls.")
         result = spotfuse.fit(
@@ -113,7 +113,8 @@ def demo(
         if not result.converged:
             echo(unconverged(result), err=True)
         if out is not None:
-            spotfuse.save(data, out / "data.nc", overwrite)
-            result.posterior.attrs["data_path"] = str((out / "data.nc").resolve())
-            result.save(out, data, overwrite)
-            echo(f"Wrote data.nc, {', '.join(RESULT_FILES)} in {out}")
+            file = result.posterior.attrs["data_path"] = str((out / "data.nc").resolve())
+            with replacing(out, "fit", names, overwrite, file) as new:
+                spotfuse.save(data, new)
+                result._write(new, data)
+            echo(f"Wrote {', '.join(names)} in {out}")

@@ -1,19 +1,16 @@
-"""Writes that either finish or leave the old file as it was, one command at a time in a folder."""
+"""Writes that either finish or leave the old file as it was."""
 
-import errno
+import glob
 import os
 import secrets
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from spotfuse.errors import InputError
 
 PathLike = str | os.PathLike[str]
-LOCK = ".spotfuse.lock"
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as on some cluster file systems
 
 
 def refuse_existing(path: PathLike, overwrite: bool = False) -> None:
@@ -32,7 +29,8 @@ def atomic_write(path: PathLike, overwrite: bool = False) -> Iterator[Path]:
     if target.exists() and not target.is_file():
         raise InputError(f"{path} is not a regular file")
     target.parent.mkdir(parents=True, exist_ok=True)
-    temporary = target.with_name(f".{target.stem[:50]}.{secrets.token_hex(4)}.part{target.suffix}")
+    remove_partial(target.parent, glob.escape(_stem(target) + target.suffix))
+    temporary = target.with_name(f".{_stem(target)}.{secrets.token_hex(4)}.part{target.suffix}")
     try:
         yield temporary
         with temporary.open("r+b") as file:
@@ -40,7 +38,7 @@ def atomic_write(path: PathLike, overwrite: bool = False) -> Iterator[Path]:
         if overwrite or not _link(temporary, target):
             refuse_existing(path, overwrite)
             os.replace(temporary, target)
-        _sync_folder(target.parent)
+        sync_folder(target.parent)
     except UnicodeEncodeError as error:  # from a command line or a path in another encoding
         raise InputError(f"cannot store the name {error.object[:80]!a}: it is not UTF-8") from None
     except (OSError, RuntimeError) as error:
@@ -56,12 +54,20 @@ def atomic_write(path: PathLike, overwrite: bool = False) -> Iterator[Path]:
             temporary.unlink()
 
 
-def remove_partial(folder: Path, names: Iterable[str]) -> None:
-    """Remove what killed writes of these files left behind. Nobody may be writing them now."""
-    for name in map(Path, names):
-        for dots in (".", ".."):  # a write within a write adds one
-            for path in folder.glob(f"{dots}{name.stem}.{'[0-9a-f]' * 8}*.part{name.suffix}"):
-                path.unlink(missing_ok=True)
+def remove_partial(folder: Path, pattern: str) -> None:
+    """Remove what killed writes of the files of this pattern left behind."""
+    stem, suffix = os.path.splitext(pattern)
+    part = f".{'[0-9a-f]' * 8}.part"
+    for name in (f".{stem}{part}{suffix}", f"..{stem}{part}{part}{suffix}"):  # a write in a write
+        for path in folder.glob(name):
+            with suppress(OSError):  # it is another user's
+                path.unlink()
+
+
+def _stem(path: Path) -> str:
+    """Short enough to add to, and still this file's alone."""
+    stem = path.stem
+    return stem if len(stem) <= 50 else f"{stem[:42]}{zlib.crc32(os.fsencode(stem)):08x}"
 
 
 def _link(source: Path, target: Path) -> bool:
@@ -73,36 +79,10 @@ def _link(source: Path, target: Path) -> bool:
     return True
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     with suppress(OSError):  # Windows and some network file systems cannot
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Make the folder and hold it, which also shows that it can be written to."""
-    new = not os.path.lexists(folder)
-    # Never a soft lock: one that a killed job left would refuse the command that resumes it.
-    lock = FileLock(folder / LOCK, blocking=False, fallback_to_soft=False)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise InputError(f"another spotfuse command is writing to {folder}") from None
-    except OSError as error:
-        cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
-        if error.errno not in _NO_LOCKS:
-            raise InputError(f"cannot write to {folder}: {cause}") from None
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            (folder / LOCK).unlink()
-        lock.release()
-        if new:
-            with suppress(OSError):  # it holds results or checkpoints
-                folder.rmdir()

@@ -10,6 +10,7 @@ from spotfuse.data.arrays import blocks, require_memory
 from spotfuse.data.dataset import Dataset, as_offset, check_shape
 from spotfuse.errors import InputError
 from spotfuse.files.atomic import PathLike
+from spotfuse.files.hdf5 import CheckedFile
 from spotfuse.files.netcdf import new_netcdf, open_netcdf, units
 
 if TYPE_CHECKING:
@@ -108,7 +109,7 @@ def pick_data(path: Path, index: tuple[np.ndarray, ...]) -> list[np.ndarray]:
     import h5py
 
     places, found = [dict(zip(_IMAGE, at, strict=True)) for at in zip(*index, strict=True)], []
-    with open_netcdf(path, "data") as content, h5py.File(path, "r") as file:
+    with open_netcdf(path, "data") as content, CheckedFile(path) as raw, h5py.File(raw) as file:
         for name, inner in (("images", _PIXELS[3:]), ("xy", ("axis",))):
             array, dims = file[name], content[name].dims  # a rewritten file may be transposed
             parts = [array[tuple(at.get(str(dim), slice(None)) for dim in dims)] for at in places]

@@ -14,7 +14,7 @@ from spotfuse.errors import InputError
 from spotfuse.files.atomic import PathLike
 from spotfuse.files.loading import DATA_NAMES, image_shape, is_netcdf, load
 from spotfuse.files.netcdf import netcdf_kind, open_netcdf, reading
-from spotfuse.files.torch_archive import read_archive
+from spotfuse.files.torch_archive import check_archive, read_archive
 from spotfuse.kernels.blocks import spans
 from spotfuse.model.variables import GLOBALS
 
@@ -39,6 +39,7 @@ def _rows(path: Path) -> _Rows:
     if is_netcdf(path):
         return _fit(path) if netcdf_kind(path) == "fit" else _data(path, "spotfuse data")
     with reading(path, "Tapqir"):
+        check_archive(path)
         stored = read_archive(path)
         if isinstance(stored, dict) and "z_probs" in stored:
             return iter(list(_tapqir_results(stored)))

@@ -1,6 +1,5 @@
 """What data.nc and fit.nc share: a kind, a format version, units, and checks on opening."""
 
-import io
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from spotfuse.errors import InputError
 from spotfuse.files.atomic import PathLike, atomic_write
+from spotfuse.files.hdf5 import CheckedFile, PatientFile, append_checksums
 from spotfuse.model.variables import VARIABLES
 from spotfuse.version import __version__
 
@@ -34,29 +34,6 @@ def units(name: str) -> str:
     return _UNIT_OF.get(name.removesuffix("_lower").removesuffix("_upper"), "1")
 
 
-class _PatientFile(io.FileIO):
-    """Keeps a write's error for later, because HDF5 crashes the process after a failed write."""
-
-    error: OSError | None = None
-
-    def write(self, content: Any) -> int:
-        rest = memoryview(content).cast("B")
-        size = len(rest)
-        try:
-            while rest and self.error is None:
-                rest = rest[super().write(rest) :]
-        except OSError as error:
-            self.error = error
-        return size
-
-    def truncate(self, size: int | None = None) -> int:
-        try:
-            return super().truncate(size)
-        except OSError as error:
-            self.error = self.error or error
-            return 0
-
-
 @contextmanager
 def new_netcdf(
     content: "xarray.Dataset", path: PathLike, kind: str, overwrite: bool
@@ -72,7 +49,7 @@ def new_netcdf(
         if name in content.data_vars or name in _UNIT_OF:
             variable.attrs.setdefault("units", units(str(name)))
     # `to_netcdf` would close the file before the caller had added its images block by block.
-    with atomic_write(path, overwrite) as temporary, _PatientFile(temporary, "w+") as target:
+    with atomic_write(path, overwrite) as temporary, PatientFile(temporary, "w+") as target:
         try:
             with h5netcdf.File(target, "w") as file:
                 content.dump_to_store(H5NetCDFStore(file, mode="w"))
@@ -80,6 +57,7 @@ def new_netcdf(
         finally:
             if target.error:
                 raise target.error
+        append_checksums(temporary)
 
 
 def signature(path: Path) -> bytes:
@@ -111,7 +89,7 @@ def netcdf_kind(path: Path) -> str:
 
     if signature(path) != HDF5_SIGNATURE:
         raise InputError(f"{path}: not a NetCDF-4 file, so not a data.nc or fit.nc")
-    with reading(path, "NetCDF-4"), h5py.File(path, "r") as file:
+    with reading(path, "NetCDF-4"), CheckedFile(path) as raw, h5py.File(raw, "r") as file:
         if not all(name in file.attrs for name in STAMP):
             raise InputError("a NetCDF or HDF5 file, but not one that spotfuse wrote")
         kind, version = (_scalar(file.attrs[name]) for name in STAMP)
@@ -150,5 +128,9 @@ def open_netcdf(path: Path, kind: str) -> Iterator["xarray.Dataset"]:
     if (found := netcdf_kind(path)) != kind:
         raise InputError(f"{path}: a {found} file, where a {kind} file is needed")
     options: dict[str, Any] = {"decode_times": False, "decode_timedelta": False, "cache": False}
-    with reading(path, kind), xarray.open_dataset(path, engine="h5netcdf", **options) as content:
+    with (
+        reading(path, kind),
+        CheckedFile(path) as raw,
+        xarray.open_dataset(raw, engine="h5netcdf", **options) as content,
+    ):
         yield content

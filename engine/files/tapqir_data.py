@@ -12,7 +12,7 @@ from spotfuse.data.dataset import Dataset, as_offset, check_shape
 from spotfuse.errors import InputError
 from spotfuse.files.atomic import PathLike, atomic_write, refuse_existing
 from spotfuse.files.netcdf import reading
-from spotfuse.files.torch_archive import read_archive
+from spotfuse.files.torch_archive import check_archive, read_archive
 from spotfuse.kernels import Offset
 
 _REQUIRED = ("images", "xy", "is_ontarget", "offset_samples", "offset_weights")
@@ -50,6 +50,8 @@ def read_tapqir_data(path: Path, aois: slice) -> Dataset:
         shape = stored["images"].shape[:3]
         images = as_tensor(stored["images"][aois], "images")
         require_memory(2 * images.numel(), "the data")
+        if len(images) == shape[0]:
+            check_archive(path)
         labels = _read_labels(stored.get("labels"), stored["is_ontarget"].astype(bool), shape)
         per_aoi = {
             "xy": stored["xy"],

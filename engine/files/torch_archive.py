@@ -11,6 +11,7 @@ import math
 import pickle
 import struct
 import zipfile
+import zlib
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
@@ -33,24 +34,47 @@ _STORAGES = {
 }
 _TORCH_TYPES = {f"{name}Storage": code for name, code in _STORAGES.items()}
 _TORCH_TYPES |= {"uint16": "u2", "uint32": "u4", "uint64": "u8"}
+SMALL_RECORD = 1 << 24  # bytes
 _TOO_SHORT = "the header claims more than the file holds"
 
 
 def read_archive(path: Path) -> Any:
-    """The saved object, with tensors and arrays as read-only NumPy arrays."""
-    with zipfile.ZipFile(path) as archive:
-        entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
-    if "data.pkl" not in entries:
-        raise InputError("a zip archive, but not one that Tapqir wrote")
-    saved = _Unpickler(np.memmap(path, np.uint8, "r"), entries).load()
+    """The saved object, with tensors and arrays as read-only NumPy arrays.
+
+    Small records are checked here. The others are left to `check_archive`.
+    """
+    saved = _Unpickler(path).load()
     if not isinstance(saved, dict):
         return saved
     return {key: item.values if isinstance(item, _Array) else item for key, item in saved.items()}
 
 
+def check_archive(
+    path: Path, part: int = 0, parts: int = 1, sums: dict[str, int] | None = None
+) -> dict[str, int]:
+    """Check the large records. Each has one CRC, so ranks carry `sums` through a part each."""
+    archive, sums = _Unpickler(path), dict(sums or {})
+    for name, entry in archive.entries.items():
+        if entry.file_size > SMALL_RECORD:
+            piece = np.array_split(archive.record(name), parts)[part]
+            sums[name] = zlib.crc32(piece.data, sums.get(name, 0))
+            if part == parts - 1:
+                _compare(entry, sums[name])
+    return sums
+
+
+def _compare(entry: zipfile.ZipInfo, crc: int) -> None:
+    if entry.CRC not in (crc, 0):  # torch can be told to store none
+        raise InputError(f"damaged (the checksum of {entry.filename[:80]!r} fails)")
+
+
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: np.ndarray, entries: dict[str, zipfile.ZipInfo]) -> None:
-        self.file, self.entries = np.asarray(file), entries
+    def __init__(self, path: Path) -> None:
+        with zipfile.ZipFile(path) as archive:
+            entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+        if "data.pkl" not in entries:
+            raise InputError("a zip archive, but not one that Tapqir wrote")
+        self.file, self.entries = np.asarray(np.memmap(path, np.uint8, "r")), entries
         big = "byteorder" in entries and self.record("byteorder").tobytes() == b"big"
         self.byte_order = ">" if big else "<"
         super().__init__(io.BytesIO(self.record("data.pkl").data))
@@ -63,7 +87,10 @@ class _Unpickler(pickle.Unpickler):
         start = entry.header_offset + 30 + sum(lengths)
         if start + entry.file_size > len(self.file):
             raise InputError(_TOO_SHORT)
-        return self.file[start : start + entry.file_size]
+        record = self.file[start : start + entry.file_size]
+        if len(record) <= SMALL_RECORD:
+            _compare(entry, zlib.crc32(record.data))
+        return record
 
     def persistent_load(self, key: Any) -> np.ndarray:
         _, code, name, _device, count = key

@@ -1,7 +1,6 @@
 """Every analysis of a fit, written to one folder as tables and pictures."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -20,10 +19,6 @@ from spotfuse.kinetics.two_state import fit_two_state, rate_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-TABLES = ("rates", "dwell_times", "first_binding", "first_binding_curve", "states", "intervals")
-PICTURES = ("states", "dwell_times", "first_binding")
-_PICTURE_FILE = re.compile(rf"({'|'.join(PICTURES)})(-\d+)?\.png")
 
 
 def write_report(
@@ -46,13 +41,10 @@ def write_report(
     frame as well. The table "notes" explains any gaps. `overwrite` replaces an earlier report.
     """
     from spotfuse.files import atomic_write, write_csv
+    from spotfuse.files.folders import NAMES, refuse_earlier, replacing
 
     folder = Path(folder)
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file; give a folder for the results")
-    earlier = _report_files(folder)
-    if earlier and not overwrite:
-        raise InputError(f"{earlier[0]} already exists; use --overwrite to replace it")
+    refuse_earlier(folder, "kinetics", NAMES["kinetics"], overwrite)
     check_level(level)
     posterior = posterior_of(fit)
     channels = read_records(posterior, channel, unit or "frame", controls)
@@ -69,17 +61,15 @@ def write_report(
         names = [str(name) for name in posterior["channel"].values]
         suffix = f"-{names.index(records.channel) + 1}" if len(names) > 1 else ""
         for name, figure in analysis.figures().items() if plots else ():
-            pictures[folder / f"{name}{suffix}.png"] = figure
+            pictures[f"{name}{suffix}.png"] = figure
 
     tables = {name: stack_channels(by_name) for name, by_name in parts.items()}
-    for name, table in tables.items():
-        write_csv(table, folder / f"{name}.csv", overwrite)
-    for path, figure in pictures.items():
-        with atomic_write(path, overwrite) as temporary:
-            figure.savefig(temporary, dpi=120)
-    for path in earlier:
-        if path.suffix == ".png" and path not in pictures:  # it shows another analysis
-            path.unlink()
+    with replacing(folder, "kinetics", NAMES["kinetics"], overwrite) as new:
+        for name, table in tables.items():
+            write_csv(table, new / f"{name}.csv")
+        for name, figure in pictures.items():
+            with atomic_write(new / name) as temporary:
+                figure.savefig(temporary, dpi=120)
     return tables
 
 
@@ -157,9 +147,3 @@ def _with_unit(table: pd.DataFrame) -> pd.DataFrame:
         np.where(is_constant, table.attrs["unit"], "fraction"),
     )
     return flat
-
-
-def _report_files(folder: Path) -> list[Path]:
-    tables = {f"{name}.csv" for name in (*TABLES, "notes")}
-    files = sorted(folder.iterdir()) if folder.is_dir() else []
-    return [path for path in files if path.name in tables or _PICTURE_FILE.fullmatch(path.name)]

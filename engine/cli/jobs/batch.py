@@ -8,16 +8,18 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-import h5py
 import pandas as pd
 
 from spotfuse.api.fit import RESULT_FILES, Fit
 from spotfuse.cli.failures import one_line
 from spotfuse.cli.jobs.job import CHECKPOINT, Job, effort, left_out, unconverged
+from spotfuse.data.dataset import as_fitted
 from spotfuse.errors import InputError
-from spotfuse.files import write_csv
-from spotfuse.files.atomic import locked, refuse_existing, remove_partial
+from spotfuse.files import load, write_csv
+from spotfuse.files.atomic import refuse_existing
+from spotfuse.files.folders import DERIVED, locked
 from spotfuse.files.loading import find_data
+from spotfuse.files.netcdf import open_netcdf
 from spotfuse.model.variables import GLOBALS
 from spotfuse.results.summary import format_number
 
@@ -35,9 +37,8 @@ def fit_many(job: Job, sources: list[Path], out: Path) -> bool:
         with job.ranks.together():
             if job.leads:
                 stack.enter_context(locked(out))
-                remove_partial(out, [TABLE])
                 refuse_existing(out / TABLE, job.overwrite or _is_our_table(out / TABLE))
-                names = folder_names(sources, out)
+                names = folder_names(sources, out, may_read=job.ranks.size == 1)
         names = job.ranks.share(names)[0]
         rows = [
             _attempt(job, source, out / name, f"[{number}/{len(names)}] {name}: ")
@@ -101,19 +102,21 @@ def _conclude(job: Job, rows: list[dict[str, Any]], out: Path) -> None:
     job.say(f"{tally}. The table is in {out / TABLE}", problem="failed" in counts)
 
 
-def folder_names(sources: list[Path], out: Path) -> dict[Path, str]:
+def folder_names(sources: list[Path], out: Path, may_read: bool = True) -> dict[Path, str]:
     """The shortest ends of the paths that tell them apart, whatever their order.
 
-    A data set that has been fitted into `out` keeps its folder. One given twice is named once.
+    A data set that has been fitted into `out` keeps its folder, and no other takes it. One given
+    twice is named once. With `may_read`, data that have moved since are known by their pixels.
     """
     files = {_file(source).resolve(): source for source in reversed(sources)}
     choices = {file: _choices(_file(source)) for file, source in reversed(files.items())}
     uses = Counter(name for each in choices.values() for name in {n.casefold() for n in each})
-    uses.update((TABLE, CHECKPOINT, *RESULT_FILES))
-    names = {}
+    uses.update((TABLE, CHECKPOINT, *RESULT_FILES, *DERIVED))
+    names: dict[Path, str] = {}
     for file, each in choices.items():
-        free = next(name for name in each if uses[name.casefold()] == 1)
-        names[files[file]] = next((n for n in each if _fitted_path(out / n) == str(file)), free)
+        own = [n for n in each if n not in names.values() and _is_fit_of(file, out / n, may_read)]
+        free = [n for n in each if uses[n.casefold()] == 1 and not _is_taken(out / n)]
+        names[files[file]] = [*own, *free, each[-1]][0]
     return dict(sorted(names.items(), key=lambda item: sources.index(item[0])))
 
 
@@ -131,8 +134,14 @@ def _choices(file: Path) -> list[str]:
     return [*names, f"{names[0]}-{hashlib.blake2b(os.fsencode(file), digest_size=4).hexdigest()}"]
 
 
-def _fitted_path(folder: Path) -> str | None:
-    if (folder / "fit.nc").is_file():
-        with suppress(OSError, KeyError), h5py.File(folder / "fit.nc", "r") as file:
-            return os.fsdecode(file.attrs["data_path"])
-    return None
+def _is_taken(folder: Path) -> bool:
+    return folder.is_file() or (folder / "fit.nc").exists()
+
+
+def _is_fit_of(file: Path, folder: Path, may_read: bool) -> bool:
+    with suppress(InputError, OSError), open_netcdf(folder / "fit.nc", "fit") as fit:
+        recorded = Path(fit.attrs.get("data_path", ""))
+        if recorded.is_file() or not may_read:
+            return recorded.samefile(file)
+        return bool(as_fitted(load(file), fit))
+    return False

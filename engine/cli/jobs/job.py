@@ -18,7 +18,7 @@ from spotfuse.api.fitter import Fitter
 from spotfuse.cli.jobs.shards import load_shard, report_images
 from spotfuse.data import Dataset
 from spotfuse.errors import InputError
-from spotfuse.files.atomic import locked, refuse_existing, remove_partial
+from spotfuse.files.folders import MATLAB, locked, refuse_earlier, replacing
 from spotfuse.files.loading import find_data
 from spotfuse.inference.checkpoint import remove_checkpoints
 from spotfuse.inference.progress import progress_bar
@@ -29,9 +29,6 @@ from spotfuse.results.posterior import COORDINATE_DIMS, coordinates, join_coordi
 from spotfuse.results.summary import format_number
 
 CHECKPOINT = "checkpoint"
-MATLAB = "cosmos_params.mat"
-# While this exists, result files without a fit.nc are ours, left by a save that was cut short.
-SAVING = ".saving"
 _LEFT_OUT = {
     "below_offset": "pixel{} at or below the lowest offset",
     "stuck": "stuck pixel{}",
@@ -62,6 +59,10 @@ class Job:
     def leads(self) -> bool:
         return self.ranks.rank == 0
 
+    @property
+    def files(self) -> list[str]:
+        return [*RESULT_FILES, *[MATLAB] * self.matlab]
+
     def say(self, text: str, problem: bool = False) -> None:
         if self.leads and (problem or not self.quiet):
             typer.echo(text, err=problem)
@@ -69,32 +70,31 @@ class Job:
     def run(self, source: Path, folder: Path, label: str = "") -> tuple[Fit | None, bool]:
         """The result, on rank 0, and whether it was fitted now rather than found finished."""
         data = load_shard(source, self.excluded, self.ranks)
+        file = find_data(source).resolve()
         with ExitStack() as stack:
             with self.ranks.together():
-                earlier = stack.enter_context(self._claim(folder)) if self.leads else None
+                earlier = stack.enter_context(self._claim(folder, file)) if self.leads else None
             if self.ranks.share(earlier is not None)[0]:
                 self._require_same(earlier, data, folder)
                 with self.ranks.together():
                     if earlier is not None:
-                        self._finish(earlier, data, folder, replace=False)
+                        self._finish(earlier, data, folder)
                 return earlier, False
-            file = find_data(source).resolve()
             result = self._fit(data, folder, label)
             result.posterior.attrs["data_path"] = str(file)
             with self.ranks.together():
                 if self.leads:
-                    cut_short = (folder / SAVING).exists()
-                    (folder / SAVING).touch()
-                    images = report_images(data, file, self.ranks)
-                    result.save(folder, images, self.overwrite or cut_short)
-                    self._finish(result, data, folder, replace=self.overwrite)
+                    with replacing(folder, "fit", self.files, self.overwrite, file) as new:
+                        result._write(new, report_images(data, file, self.ranks))
+                        if self.matlab:
+                            write_matlab(result.posterior, data, new)
+                    self._finish(result, data, folder)
         return result if self.leads else None, True
 
     @contextmanager
-    def _claim(self, folder: Path) -> Iterator[Fit | None]:
+    def _claim(self, folder: Path, file: Path) -> Iterator[Fit | None]:
         """Hold the folder, and yield the finished fit in it unless that is to be replaced."""
         with locked(folder):
-            remove_partial(folder, (*RESULT_FILES, MATLAB))
             if (folder / "fit.nc").exists() and not self.overwrite:
                 try:
                     earlier = load_fit(folder)
@@ -102,10 +102,7 @@ class Job:
                     raise InputError(f"{error}; use --overwrite to replace it") from None
                 yield earlier
                 return
-            for name in RESULT_FILES:
-                refuse_existing(folder / name, self.overwrite or (folder / SAVING).exists())
-            if self.matlab:
-                refuse_existing(folder / MATLAB, self.overwrite)
+            refuse_earlier(folder, "fit", self.files, self.overwrite, file)
             if (folder / CHECKPOINT).is_file():
                 raise InputError(f"{folder / CHECKPOINT} is in the way of the checkpoints' folder")
             yield None
@@ -143,15 +140,12 @@ class Job:
                 show(fitter.loop)
             return fitter.result()
 
-    def _finish(self, result: Fit, data: Dataset, folder: Path, replace: bool) -> None:
-        """What follows fit.nc, and so may be left for the next command."""
-        if self.matlab and (replace or not (folder / MATLAB).exists()):
-            write_matlab(result.posterior, data, folder / MATLAB, replace)
-        elif replace and (folder / MATLAB).exists():
-            self.say(f"{folder / MATLAB} is of an earlier fit; --matlab renews it.", problem=True)
-        if (folder / SAVING).exists():
-            remove_checkpoints(folder / CHECKPOINT)
-            (folder / SAVING).unlink()
+    def _finish(self, result: Fit, data: Dataset, folder: Path) -> None:
+        """What a finished fit may still lack."""
+        remove_checkpoints(folder / CHECKPOINT)
+        if self.matlab and not (folder / MATLAB).exists():
+            with replacing(folder, MATLAB, [MATLAB], overwrite=False) as new:
+                write_matlab(result.posterior, data, new)
 
 
 def _difference(
@@ -186,7 +180,7 @@ def fit_one(job: Job, source: Path, folder: Path) -> None:
         return
     job.say(f"{result!r}\n\n{left_out(result)}\n{effort(result)}")
     if fitted:
-        job.say(f"Wrote {', '.join([*RESULT_FILES[::-1], *[MATLAB] * job.matlab])} in {folder}")
+        job.say(f"Wrote {', '.join(job.files)} in {folder}")
     else:
         job.say(f"{folder} already holds this fit, so it was skipped; --overwrite fits it again.")
     if not result.converged:

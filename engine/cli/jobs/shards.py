@@ -15,7 +15,9 @@ from spotfuse.data import Dataset
 from spotfuse.data.dataset import ImageSource
 from spotfuse.errors import InputError
 from spotfuse.files import aoi_count, load
-from spotfuse.files.loading import pick_images
+from spotfuse.files.loading import find_data, is_netcdf, pick_images
+from spotfuse.files.netcdf import reading
+from spotfuse.files.torch_archive import check_archive
 from spotfuse.inference.device import choose_device
 from spotfuse.inference.ranks import Ranks
 
@@ -61,6 +63,13 @@ def load_shard(source: Path, excluded: list[int], ranks: Ranks) -> Dataset:
             raise InputError(f"{source}: {aois} AOIs cannot be shared among {ranks.size} ranks")
         first, stop = (aois * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
         data = load(source, slice(first, stop))
+    if not is_netcdf(file := find_data(source)):
+        sums = None
+        for turn in range(ranks.size):
+            with ranks.together(), reading(file, "data.tpqr"):
+                if turn == ranks.rank:
+                    sums = check_archive(file, turn, ranks.size, sums)
+            sums = ranks.share(sums)[turn]
     shards = ranks.share(data.aoi_numbers)
     with ranks.together():
         elsewhere = np.setdiff1d(np.concatenate(shards), data.aoi_numbers)

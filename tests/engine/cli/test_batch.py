@@ -52,6 +52,20 @@ def test_finished_fits_are_skipped_and_changed_data_is_an_error():
     assert statuses() == {"old-mon": "fitted", "tue": "fitted"}
 
 
+@pytest.mark.parametrize("archived", [False, True])
+def test_another_days_data_take_no_folder_of_the_first(archived):
+    write_tapqir_data(simulate(2, 1, 40, seed=5), "old/tue/data.tpqr")
+    assert command(f"fit mon tue {OPTIONS}") == 0
+    before = contents("out/mon") | contents("out/tue")
+    if archived:
+        os.renames("mon", "archive/mon")
+    assert command(f"fit old/mon old/tue {OPTIONS} --overwrite") == 0
+    assert statuses() == {"old-mon": "fitted", "old-tue": "fitted"}
+    assert contents("out/mon") | contents("out/tue") == before
+    assert command(f"fit {'archive/' * archived}mon old/tue {OPTIONS}") == 0
+    assert statuses() == {"mon": "skipped", "old-tue": "skipped"}
+
+
 def test_ctrl_c_stops_the_whole_batch(monkeypatch):
     def press(_):
         raise KeyboardInterrupt

@@ -18,7 +18,7 @@ import spotfuse
 from spotfuse import Fitter, fit, load_fit, save, simulate
 from spotfuse.cli.parsing import parse_numbers, parse_size
 from spotfuse.files import write_tapqir_data
-from spotfuse.files.atomic import locked
+from spotfuse.files.folders import locked
 
 DATA = simulate(2, 2, 60, seed=6)
 FIT = "fit data.nc --cpu --passes 12 --out out"
@@ -41,6 +41,7 @@ def test_the_command_matches_python_and_says_what_it_did(device, capsys):
     assert "Left out: 100 stuck pixels, 1 blank image, 2 excluded AOIs." in out
     assert "proximity" in out and ": converged after" in out
     assert sorted(os.listdir("out")) == [
+        ".spotfuse.json",
         "cosmos_params.mat",
         "fit.nc",
         "report.html",
@@ -97,8 +98,9 @@ def test_a_finished_fit_is_skipped_only_if_it_is_the_same(capsys):
 def test_matlab_can_be_asked_for_afterwards():
     assert command(FIT) == 0
     before = contents("out")
+    del before[Path("out/.spotfuse.json")]
     assert command(f"{FIT} --matlab") == 0
-    assert contents("out").items() > before.items()
+    assert contents("out").items() > before.items() and Path("out/cosmos_params.mat").exists()
 
 
 @pytest.mark.parametrize("name", ["summary.csv", "report.html", "fit.nc", "cosmos_params.mat"])

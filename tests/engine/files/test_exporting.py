@@ -107,7 +107,7 @@ def test_a_fit_finds_its_data_and_refuses_any_other(tmp_path):
     data.images.numpy()[0, 0, 0, 0, 0] += 1
     with pytest.raises(InputError, match="not the data that were fitted"):
         export(tmp_path / "fit", tmp_path / "b", data)
-    assert not list((tmp_path / "b").iterdir())
+    assert not (tmp_path / "b").exists()
 
 
 def test_a_tapqir_folder_keeps_its_own_data_and_results(tmp_path):

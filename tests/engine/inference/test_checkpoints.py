@@ -18,7 +18,7 @@ from spotfuse import Fitter, InputError, fit, load_fit, save, simulate
 
 DATA = simulate(2, 2, 100, seed=4)
 FIT = "fit data.nc --cpu --passes 36 --out"
-RESULTS = ["fit.nc", "report.html", "summary.csv"]
+RESULTS = [".spotfuse.json", "fit.nc", "report.html", "summary.csv"]
 STEP = "spotfuse.api.fitter.Fitter.step"
 
 
@@ -71,7 +71,7 @@ def test_a_fit_on_the_gpu_resumes_to_the_same_bits():
         (STEP, 25, signal.SIGINT, "checkpoint at pass 20"),
         ("os.replace", 2, signal.SIGKILL, "checkpoint at pass 10"),
         ("spotfuse.api.fit.write_csv", 1, signal.SIGKILL, "checkpoint at pass 30"),
-        ("os.link", 6, signal.SIGKILL, "checkpoint at pass 30"),
+        ("os.replace", 7, signal.SIGKILL, "checkpoint at pass 30"),
         ("spotfuse.cli.jobs.job.remove_checkpoints", 1, signal.SIGKILL, "already holds this fit"),
     ],
     ids=["fitting", "ctrl-c", "checkpointing", "saving", "before fit.nc is named", "tidying"],
@@ -82,7 +82,7 @@ def test_the_same_command_ends_with_the_same_bits(target, call, signal_number, s
         assert status == [130] and printed() == "Interrupted. The same command resumes.\n"
     else:
         assert status == [-signal.SIGKILL]
-    if target == "os.link":
+    if (target, call) == ("os.replace", 7):
         assert Path("job/summary.csv").exists() and not Path("job/fit.nc").exists()
     assert command(f"{FIT} job") == 0
     assert said in capsys.readouterr().out

@@ -47,7 +47,7 @@ def test_each_rank_reads_its_shard_and_only_the_first_speaks():
     rows = [Path(f"rows{rank}.txt").read_text() for rank in range(3)]
     assert rows == ["[[1, 2]]", "[[3, 4]]", "[[5, 6]]"]
     assert "3 ranks" in printed() and printed(1) == printed(2) == ""
-    assert sorted(os.listdir("three")) == ["fit.nc", "report.html", "summary.csv"]
+    assert sorted(os.listdir("three")) == [".spotfuse.json", "fit.nc", "report.html", "summary.csv"]
     assert command(f"{FIT} --out one") == 0
     assert_same_result(load_fit("three"), load_fit("one"))
     assert command(f"{FIT} --out three") == 0  # it is known for the same fit
@@ -66,7 +66,7 @@ def test_a_killed_rank_ends_the_job_which_resumes_on_other_ranks():
     assert "checkpoint at pass 20" in printed()
     assert command(f"{FIT} --out unbroken") == 0
     assert_same_result(load_fit("job"), load_fit("unbroken"))
-    assert sorted(os.listdir("job")) == ["fit.nc", "report.html", "summary.csv"]
+    assert sorted(os.listdir("job")) == [".spotfuse.json", "fit.nc", "report.html", "summary.csv"]
 
 
 def test_ranks_agree_on_errors_and_go_on_with_a_batch():

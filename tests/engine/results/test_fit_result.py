@@ -105,6 +105,7 @@ def test_save_and_load(tmp_path):
     fit = Fit(tapqir_posterior(data), extra)
     fit.save(tmp_path / "out", data)
     assert {p.name for p in (tmp_path / "out").iterdir()} == {
+        ".spotfuse.json",
         "fit.nc",
         "summary.csv",
         "report.html",
