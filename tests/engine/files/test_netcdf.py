@@ -75,7 +75,7 @@ def test_xarray_sees_names_and_units_and_its_own_rewrite_loads(tmp_path):
     assert [content[name].units for name in ("images", "xy", "time")] == ["counts", "pixels", "s"]
     assert content.attrs["format_version"] == 1
     turned = content.transpose("frame", ...).drop_encoding()
-    turned.to_netcdf(tmp_path / "b.nc", encoding={"images": {"zlib": True}})
+    turned.to_netcdf(tmp_path / "b.nc", engine="h5netcdf", encoding={"images": {"zlib": True}})
     assert load(tmp_path / "b.nc").fingerprint() == data.fingerprint()
 
 
@@ -85,7 +85,7 @@ def test_images_picked_from_a_file_are_those_of_its_data(tmp_path, name, count):
     save(data := full_data(), tmp_path)
     write_tapqir_data(data, tmp_path)
     xr.load_dataset(tmp_path / "data.nc").transpose().drop_encoding().to_netcdf(
-        tmp_path / "turned.nc"
+        tmp_path / "turned.nc", engine="h5netcdf"
     )
     index = np.array([2, 0, 2])[:count], np.array([1, 3, 0])[:count], 1
     found, expected = pick_images(tmp_path / name, *index), load(tmp_path / name).pick(*index)
