@@ -43,7 +43,7 @@ def build_app() -> typer.Typer:
 def main() -> None:
     gc.set_threshold(50_000)  # the default spends half a second sweeping over fresh imports
     try:
-        build_app()(prog_name="spotfuse")
+        build_app()(prog_name="spotfuse", windows_expand_args=False)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     except Exception as error:

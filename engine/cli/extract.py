@@ -20,8 +20,8 @@ def extract(
         list[Path] | None,
         Argument(
             metavar="MOVIE",
-            help="A Glimpse folder or a TIFF file, folder or quoted pattern for each channel; "
-            "or a Tapqir folder, by default the current one.",
+            help="For each channel a Glimpse folder, a TIFF, ND2, SIF, SPE or CZI file, a folder "
+            "of TIFFs or a quoted pattern; or a Tapqir folder, by default the current one.",
             show_default=False,
         ),
     ] = None,
@@ -30,7 +30,8 @@ def extract(
         _files(
             "--aois",
             "--ontarget-aoiinfo",
-            help="An imscroll AOI file, or a CSV with x, y and perhaps aoi, on_target.",
+            help="A CSV with x, y and perhaps aoi, on_target; or a list from imscroll, ImageJ, "
+            "TrackMate, ThunderSTORM or Picasso.",
         ),
     ] = None,
     controls: Annotated[
@@ -63,6 +64,28 @@ def extract(
     frame_end: Annotated[int | None, Option(help="The last frame, which is included.")] = None,
     frame_interval: Annotated[
         float | None, Option(help="Seconds between frames, in place of the movie's time stamps.")
+    ] = None,
+    axes: Annotated[
+        str | None,
+        Option(metavar="TCYX", help="The stack's axes: T time, C channel, Z, P position, then YX."),
+    ] = None,
+    position: Annotated[int | None, Option(help="The stage position to read, from 1.")] = None,
+    z_slice: Annotated[int | None, Option(help="The slice to read, from 1.")] = None,
+    stride: Annotated[
+        int | None, Option(help="Frames in a cycle of alternating lasers; 1 if there is none.")
+    ] = None,
+    phases: Annotated[
+        list[int] | None, Option("--phase", help="Keep this frame of each cycle, from 1.")
+    ] = None,
+    pixel_size: Annotated[
+        float | None, Option(help="Microns, for lists not in pixels.  [default: the movie's]")
+    ] = None,
+    aoi_unit: Annotated[
+        str | None, Option(metavar="px|nm|um", help="The lists' unit, if not their program's.")
+    ] = None,
+    aoi_origin: Annotated[
+        float | None,
+        Option(metavar="0|0.5|1", help="Where the lists put the first pixel's centre."),
     ] = None,
     exclude: Annotated[
         list[str] | None, Option(metavar="NUMBERS", help="AOIs to mask, such as 3,7,10-12.")

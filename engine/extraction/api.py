@@ -18,7 +18,7 @@ PICTURE_SUFFIXES = (".png", ".pdf", ".svg")
 
 
 class ExtractionWarning(UserWarning):
-    """An AOI was dropped or renumbered, or the offset is in doubt."""
+    """Something was dropped, renumbered, converted or separated, or the offset is in doubt."""
 
 
 def extract(
@@ -35,6 +35,14 @@ def extract(
     frame_start: int | None = None,
     frame_end: int | None = None,
     frame_interval: float | None = None,
+    axes: str | None = None,
+    position: int | None = None,
+    z_slice: int | None = None,
+    stride: int | None = None,
+    phases: int | Sequence[int] | None = None,
+    pixel_size: float | None = None,
+    aoi_unit: str | None = None,
+    aoi_origin: float | None = None,
     channels: str | Sequence[str] | None = None,
     name: str | None = None,
     exclude: Iterable[int] = (),
@@ -50,11 +58,12 @@ def extract(
     one for each. An AOI that leaves the field is dropped, with an `ExtractionWarning`.
 
     Args:
-        movie: a Glimpse folder; a TIFF file, folder or pattern; an array-like of frames, as
-            (frame, row, column) or (frame, channel, row, column); or a Tapqir folder, whose
-            config.yaml supplies the priors and every argument that is left out.
-        aois: an imscroll file, or a table (CSV, DataFrame, dict or array) with the columns x and y
-            and perhaps aoi and on_target. In a table x is the column and y the row, from 0.
+        movie: a Glimpse folder; a TIFF, ND2, SIF, SPE or CZI file or pattern; a folder of TIFFs;
+            an array-like of frames, as (frame, row, column) or (frame, channel, row, column); or a
+            Tapqir folder, whose config.yaml supplies the priors and any argument left out.
+        aois: a file from imscroll, ImageJ, TrackMate, ThunderSTORM or Picasso, or a table (CSV,
+            DataFrame, dict or array) with the columns x and y and perhaps aoi and on_target. In a
+            table x is the column and y the row, from 0.
         controls: the same, for off-target AOIs.
         drift: an imscroll driftlist, or a table of frame, dx, dy: the displacement at that frame.
         offset_box: (x, y, size) of a square that gets no light. x, y are its top-left pixel.
@@ -64,6 +73,14 @@ def extract(
         bin_size: entries of the offset's histogram to merge into one; 1 by default.
         frame_start, frame_end: the first and last frames to take, counted from 1.
         frame_interval: seconds between frames, in place of the movie's time stamps.
+        axes: the stack's axes, such as "TCYX", from T (time), C (channel), Z and P (position).
+        position, z_slice: the stage position and the slice to read, counted from 1.
+        stride: frames in a cycle of alternating lasers, each of which becomes a channel. By
+            default the header or the brightness decides; 1 takes the frames as they are.
+        phases: which of a cycle's frames, or of the header's settings, to keep, counted from 1.
+        pixel_size: microns, for a list that is not in pixels. By default the movie's calibration.
+        aoi_unit, aoi_origin: the lists' unit ("px", "nm" or "um"), and the place in pixels that
+            they give to the first pixel's centre (0, 0.5 or 1). By default their program's.
         channels, name: names for the channels and for the data set.
         exclude: numbers of AOIs to mask. They stay in the data, and a fit leaves them out.
         labels, control_labels: imscroll's interval files, one for each channel.

@@ -1,5 +1,6 @@
 """What is taken from each frame as the movie streams past: the AOIs, and the dark pixels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -112,7 +113,7 @@ class Crops:
     def take(self, rows: np.ndarray) -> "Crops":
         return self if rows.all() else Crops(self.targets[rows], self.corners[rows], self.side)
 
-    def departures(self, movies: list[Movie], frames: range) -> dict[int, str]:
+    def departures(self, movies: list[Movie], positions: np.ndarray) -> dict[int, str]:
         """The rows of the AOIs that leave the field, each with where and when it first does."""
         limits = np.array([movie.shape[::-1] for movie in movies]) - self.side  # (channel, 2)
         beyond = self.corners > limits
@@ -122,7 +123,8 @@ class Crops:
             frame, channel, axis = np.argwhere(outside[row])[0].tolist()
             edges = ("top", "bottom") if axis else ("left", "right")
             edge = edges[int(beyond[row, frame, channel, axis])]
-            reasons[row] = f"its crop crosses the {edge} edge in frame {frames[frame] + 1}"
+            number = positions[frame, channel] + 1
+            reasons[row] = f"its crop crosses the {edge} edge in frame {number}"
             if len(movies) > 1:
                 reasons[row] += f" of channel {channel + 1}"
         return reasons
@@ -130,7 +132,7 @@ class Crops:
 
 def crop_movie(
     movie: Movie,
-    frames: range,
+    frames: Sequence[int],
     corners: np.ndarray,
     images: np.ndarray,
     box: Box | None,

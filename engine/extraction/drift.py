@@ -19,9 +19,9 @@ class Drift:
     displacements: np.ndarray  # (row, 2): columns and rows
     note: str | None = None
 
-    def during(self, frames: range) -> np.ndarray:
+    def during(self, positions: np.ndarray) -> np.ndarray:
         """(frame, 2), for positions that count from 0."""
-        wanted = np.arange(frames.start, frames.stop) + 1
+        wanted = positions + 1
         if len(missing := np.setdiff1d(wanted, self.frames)):
             remedy = f"--frame-end {missing[0] - 1} uses the frames before it"
             if missing[0] == wanted[0]:
@@ -52,7 +52,10 @@ def read_drift(source: Any, movie: Movie, axes: str | None) -> Drift:
         steps[0] = 0  # there is no earlier frame to step from
         moves = imscroll.to_column_row(np.cumsum(steps, 0), axes, Path(source))
     else:
-        columns = read_columns(source, "drift", ("frame", "dx", "dy"))
+        found = read_columns(source, "drift", ("frame", "dx", "dy"))
+        if found.unit not in (None, "px"):
+            raise InputError(f"{name} is in {found.unit}: give the drift in pixels")
+        columns = found.values
         pairs = np.stack([columns["dx"], columns["dy"]], -1)
         frames, moves = _by_frame(columns["frame"], pairs, name)
     if frames[0] > 0:

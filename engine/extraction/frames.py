@@ -4,13 +4,36 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from spotfuse.errors import InputError
+from spotfuse.extraction import units
 
 MAX_FRAMES = 10_000_000
+_BLOCK_BYTES = 1 << 16
+
+
+class Scale(NamedTuple):
+    """A movie's calibration."""
+
+    pixel: float  # microns
+    unit: str = "um"  # in which ImageJ reports places on it
+
+    @classmethod
+    def of(cls, width: Any, height: Any = None, unit: str = "um") -> "Scale | None":
+        """None unless the pixels are square, and have a size in a known unit."""
+        size = float(width or 0) * (units.microns(unit) or 0)
+        square = size > 0 and np.isclose(float(width), float(height or width), 1e-3, 0)
+        return cls(size, unit) if square else None
+
+
+class Setting(NamedTuple):
+    """What the microscope was doing during a frame."""
+
+    light: str  # lasers and filter
+    field: int  # stage position
 
 
 @dataclass(frozen=True)
@@ -24,12 +47,15 @@ class Movie:
     count: int  # whole frames
     shape: tuple[int, int]  # rows, columns
     dtype: np.dtype  # of the decoded pixels
-    read: Callable[[range], Iterator[np.ndarray]]  # takes positions from 0
+    read: Callable[[Iterable[int]], Iterator[np.ndarray]]  # takes positions from 0
     decode: Callable[[np.ndarray], np.ndarray] = np.asarray
     kind: str | None = None  # "glimpse" or "tiff": sets the meaning of imscroll's axes
     channel: str | None = None
     times: np.ndarray | None = None  # (frame,) seconds
+    interval: float | None = None  # the least that the header allows between frames
     start_time: float | None = None
+    scale: Scale | None = None
+    settings: Sequence[Setting] = ()  # (frame,), where they are recorded
     damage: str | None = None  # why the frames after `count` cannot be read
 
     def __post_init__(self) -> None:
@@ -58,6 +84,22 @@ def read_raw_planes(
                 if file.readinto(frame.view(np.uint8).data) != frame.nbytes:
                     raise InputError(f"{path} is truncated: it ends inside a frame")
                 yield frame
+
+
+def written_bytes(path: Path, frame_bytes: int) -> int:
+    """The file's size, less a tail of zeros as long as a frame.
+
+    A copy that was cut short often has its full size, with zeros for what never arrived.
+    """
+    size = end = path.stat().st_size
+    with open(path, "rb") as file:
+        while end:
+            start = file.seek(max(0, end - _BLOCK_BYTES))
+            end = start + len(file.read(end - start).rstrip(b"\0"))
+            if end > start:
+                break
+    # A whole frame's last pixel may end in zero bytes.
+    return min(end + 7, size) if size - end >= frame_bytes else size
 
 
 def select_frames(movies: Sequence[Movie], first: int | None, last: int | None) -> range:

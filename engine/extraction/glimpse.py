@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from spotfuse.errors import InputError
-from spotfuse.extraction.frames import Movie, Plane, read_raw_planes
+from spotfuse.extraction.frames import Movie, Plane, Setting, read_raw_planes, written_bytes
 from spotfuse.extraction.matlab import read_mat
 
 HEADER = "header.mat"
@@ -36,7 +36,9 @@ def open_glimpse(folder: Path) -> Movie:
         raise InputError(f"{path} places frames closer than {shape[1]} x {shape[0]} 16-bit pixels")
 
     paths = {number: folder / f"{number}.glimpse" for number in np.unique(files).tolist()}
-    sizes = {number: file.stat().st_size for number, file in paths.items() if file.exists()}
+    sizes = {n: written_bytes(file, frame_bytes) for n, file in paths.items() if file.exists()}
+    if not any(size > frame_bytes // 2 for size in sizes.values()):  # blank, rather than cut short
+        sizes = {number: paths[number].stat().st_size for number in sizes}
     planes: list[Plane] = []
     damage = None
     for number, position in zip(files.tolist(), positions.tolist(), strict=True):
@@ -59,8 +61,28 @@ def open_glimpse(folder: Path) -> Movie:
         kind="glimpse",
         times=_seconds(_numbers(header.get("ttb", [])), len(planes)),
         start_time=float(start[0]) if len(start) else None,
+        settings=_settings(header, claimed)[: len(planes)],
         damage=damage,
     )
+
+
+def _settings(header: dict[str, Any], count: int) -> list[Setting]:
+    def per_frame(name: str) -> np.ndarray:
+        """(frame, value), or zeros if it is not recorded for every frame."""
+        values = np.atleast_1d(header.get(name, []))
+        values = values.T if len(values) < count else values
+        known = len(values) >= count and values.dtype.kind in "uifb"
+        return np.nan_to_num(values[:count]).reshape(count, -1) if known else np.zeros((count, 1))
+
+    names = dict(enumerate(str(name).strip() for name in np.ravel(header.get("laser_names", []))))
+    filters, fields = per_frame("filters")[:, 0], per_frame("field")[:, 0]
+    settings, turns = [], np.ptp(filters) > 0
+    for lasers, wheel, field in zip(per_frame("lasers"), filters, fields, strict=True):
+        lit = [names.get(n) or f"laser {n + 1}" for n in np.flatnonzero(lasers).tolist()]
+        light = " + ".join(lit) or "no laser"
+        light += f" filter {wheel:g}" if turns else ""
+        settings.append(Setting(light, int(field)))
+    return settings
 
 
 def _numbers(value: Any) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 
 from spotfuse.errors import InputError
 from spotfuse.extraction.matlab import is_mat, read_matrix
-from spotfuse.files.tables import MAX_BYTES
+from spotfuse.files.tables import read_lines
 
 AXES = ("glimpse", "tiff")
 MAX_NUMBER = 2**31 - 1
@@ -18,7 +18,17 @@ _STATES = {-3: 1, 1: 1, 3: 1, -2: 0, 0: 0, 2: 0}  # the first, an interior and t
 
 def read_aoiinfo(path: Path) -> np.ndarray | None:
     """Columns: frame where picked, frames averaged, x, y, box size, AOI number."""
-    return _read(path, ("aoiinfo2", "aoifits.aoiinfo2"), (6,), "an imscroll AOI list")
+    table = _read(path, ("aoiinfo2", "aoifits.aoiinfo2"), (6,), "an imscroll AOI list")
+    if table is not None and not is_mat(path):  # then nothing but the numbers says whose it is
+        counts = table[:, [0, 1, 4, 5]]
+        # A list is picked with one or a few settings of the frames averaged and the box.
+        few = len(np.unique(table[:, [1, 4]], axis=0)) <= max(1, len(table) // 2)
+        if (counts % 1).any() or (counts < [0, 1, 1, 0]).any() or not few or table[0, 4] > 100:
+            raise InputError(
+                f"the six unnamed columns in {path} are not imscroll's (frame, frames averaged, "
+                "x, y, box size, AOI number): add a header row that names x and y"
+            )
+    return table
 
 
 def read_driftlist(path: Path) -> np.ndarray | None:
@@ -68,9 +78,9 @@ def _read(
 
 def _read_text(path: Path) -> np.ndarray | None:
     """A bare table starts with numbers. A heading would leave its conventions in doubt."""
-    if path.suffix.lower() in (".csv", ".tsv") or path.stat().st_size > MAX_BYTES:
+    if path.suffix.lower() in (".csv", ".tsv"):
         return None
-    lines = path.read_text(encoding="utf-8-sig", errors="replace").replace('"', "").splitlines()
+    lines = [line.replace('"', "") for line in read_lines(path)]
     rows = {number: _cells(line) for number, line in enumerate(lines, 1) if line.strip(" \t,;")}
     first = next(iter(rows.values()), [])
     if first and sum(map(_is_number, first)) <= max(1, len(first) / 2):
@@ -97,7 +107,7 @@ def _is_number(text: str) -> bool:
     return True
 
 
-def read_labels(path: Path, numbers: np.ndarray, frames: range) -> np.ndarray:
+def read_labels(path: Path, numbers: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """(aoi, frame): 1 bound, 0 unbound, -1 where the file is silent."""
     table = read_matrix(path, "Intervals.CumulativeIntervalArray")
     if table.shape[1] < 7:
@@ -107,11 +117,11 @@ def read_labels(path: Path, numbers: np.ndarray, frames: range) -> np.ndarray:
     rows = {number: row for row, number in enumerate(numbers.tolist())}
     if not rows.keys() & aois.tolist():
         raise InputError(f"{path} labels none of the AOIs in its list")
-    labels = np.full((len(numbers), len(frames)), UNKNOWN, np.int8)
+    labels = np.full((len(numbers), len(positions)), UNKNOWN, np.int8)
     for code, (first, last), aoi in zip(table[:, 0], spans.tolist(), aois.tolist(), strict=True):
         if code not in _STATES:
             raise InputError(f"{path} has the interval code {code:g}, which imscroll does not use")
         if aoi in rows:
-            span = slice(max(first - 1 - frames.start, 0), max(last - frames.start, 0))
+            span = slice(*np.searchsorted(positions, [first - 1, last]))
             labels[rows[aoi], span] = _STATES[code]
     return labels

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from spotfuse.errors import InputError
+from spotfuse.extraction.libraries import optional, read_as
 
 MAX_BYTES = 1 << 30
 
@@ -28,7 +29,8 @@ def read_mat(path: Path, *names: str) -> dict[str, Any]:
         with open(path, "rb") as file:
             found = loadmat(file, variable_names=names, simplify_cells=True)
     except NotImplementedError:
-        raise InputError(f"{path} is a version 7.3 MAT file: save it again with -v7") from None
+        with read_as(path, "a version 7.3 MAT file"):
+            found = optional("pymatreader", path).read_mat(path, variable_names=names)
     except Exception as error:  # SciPy raises a dozen types on a damaged file
         raise InputError(f"{path} is a truncated or damaged MAT file ({error})") from None
     return {name: found[name] for name in names if name in found}

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,13 +12,17 @@ from spotfuse.data.arrays import require_memory
 from spotfuse.data.dataset import as_offset, check_shape
 from spotfuse.data.screening import MAX_SHARE_BELOW_OFFSET
 from spotfuse.errors import InputError
+from spotfuse.extraction.alternation import Channels, find_stride, separate
 from spotfuse.extraction.cropping import FIELD_FRAMES, Box, Crops, DarkPixels, crop_movie
-from spotfuse.extraction.drift import read_drift
+from spotfuse.extraction.drift import Drift, read_drift
 from spotfuse.extraction.frames import Movie, select_frames
 from spotfuse.extraction.imscroll import UNKNOWN, read_labels
-from spotfuse.extraction.locations import Locations, read_locations
+from spotfuse.extraction.locations import Locations, View, first_at_its_place, read_locations
 from spotfuse.extraction.movies import open_movies
+from spotfuse.extraction.programs import Stated
 from spotfuse.extraction.request import Request, as_list, per_channel
+from spotfuse.extraction.stacks import Layout
+from spotfuse.files.stamps import unbunched
 
 DEFAULT_SIDE = 14
 _POSITION_BYTES = 64  # per image: the target in the field and in its crop, and the crop's corner
@@ -44,25 +47,28 @@ class Extraction:
 def run(request: Request) -> Extraction:
     """Everything that can be checked is checked before the first frame is read."""
     request.check()
-    movies = open_movies(request.movie)
-    movies = per_channel(movies, max(len(movies), len(as_list(request.aois))), "movies")
+    notes: list[str] = []
+    opened = open_movies(request.movie, Layout(request.axes, request.position, request.z_slice))
+    chosen = select_frames(opened, request.frame_start, request.frame_end)
+    channels = separate(opened, chosen, request, notes)
+    movies, positions, frames = channels
     if request.channel_count not in (None, len(movies)):
         raise InputError(f"{request.channel_count} channels were asked for, but got {len(movies)}")
-    frames = select_frames(movies, request.frame_start, request.frame_end)
     names = _channel_names(request.channels, movies)
     box = None if request.offset_box is None else Box(*request.offset_box)
     if box:
         for movie in movies:
             box.check_inside(movie)
     given = None if request.offset is None else as_offset(request.offset)
-    dark_movies = [] if request.dark_movie is None else open_movies(request.dark_movie)
+    dark_movies = (
+        [] if request.dark_movie is None else open_movies(request.dark_movie, Layout(pooled=True))
+    )
     if damaged := next((movie for movie in dark_movies if movie.damage), None):
         raise InputError(f"the dark movie {damaged.name} {damaged.damage}")
 
-    axes = [request.imscroll_axes or movie.kind for movie in movies]
-    listed = _read_lists(request, axes)
+    views = _views(request, movies, notes)
+    listed = _read_lists(request, views, notes)
     numbers, added = listed.distinct_numbers()
-    notes = []
     if added:
         notes.append(f"the controls reuse on-target AOI numbers, so {added} was added to theirs")
     if len(unknown := np.setdiff1d(list(request.exclude), numbers)):
@@ -73,13 +79,15 @@ def run(request: Request) -> Extraction:
     dtype = np.result_type(*(movie.dtype for movie in movies))
     check_shape(shape)
     require_memory(math.prod(shape[:3]) * (side**2 * dtype.itemsize + _POSITION_BYTES), "the crops")
-    shifts, origins = _follow_drift(request.drift, movies, axes, frames, listed, notes)
+    shifts, origins = _follow_drift([view.drift for view in views], positions, listed)
     crops = Crops.around(origins[:, None] + shifts, side)
     centres = crops.targets[:, :FIELD_FRAMES].mean(1)
-    kept = _inside_field(crops, movies, frames, numbers, listed, notes)
+    kept = _inside_field(crops, channels, numbers, listed, notes)
+    used = kept & ~np.isin(numbers, list(request.exclude))
+    used[used] = first_at_its_place(origins[used], numbers[used], listed.on_target[used], notes)
     crops = crops.take(kept)
-    labels = _read_all_labels(request, listed, frames, len(movies))
-    times = _times(movies, frames, request.frame_interval, notes)
+    labels = _read_all_labels(request, listed, positions)
+    times = _times(movies, positions, request.frame_interval, notes)
 
     images = np.empty((int(kept.sum()), *shape[1:]), dtype)
     dark = DarkPixels()
@@ -87,21 +95,30 @@ def run(request: Request) -> Extraction:
         for frame in movie.read(range(movie.count)):
             dark.add(movie.decode(frame))
     fields = [
-        crop_movie(movie, frames, crops.corners[:, :, channel], images[:, :, channel], box, dark)
-        for channel, movie in enumerate(movies)
+        crop_movie(
+            movie, positions[:, c].tolist(), crops.corners[:, :, c], images[:, :, c], box, dark
+        )
+        for c, movie in enumerate(movies)
     ]
-    _check_finite(images, numbers[kept], frames)
+    _check_finite(images, numbers[kept], positions)
+    offset = dark.offset(request.bin_size or 1) if given is None else given
+    whole = request.stride is None and len(frames) == len(chosen)
+    if whole and (stride := find_stride(images, offset.mean, channels)):
+        del images
+        again = run(replace(request, stride=stride))
+        note = f"the brightness alternates, so each of every {stride} frames became a channel"
+        return replace(again, notes=[f"{note}; --stride 1 prevents that", *again.notes])
 
     starts = [movie.start_time for movie in movies]
     data = Dataset(
         images,
         crops.targets - crops.corners,
         listed.on_target[kept],
-        dark.offset(request.bin_size or 1) if given is None else given,
-        mask=~np.isin(numbers[kept], list(request.exclude)),
+        offset,
+        mask=used[kept],
         labels=None if labels is None else labels[kept],
         aoi_numbers=numbers[kept],
-        frame_numbers=np.array(frames) + 1,
+        frame_numbers=frames,
         positions=listed.xy[kept],
         times=times,
         start_time=None if None in starts else np.array(starts),
@@ -116,6 +133,7 @@ def run(request: Request) -> Extraction:
         notes += check_box_is_clear(box, crops, data.aoi_numbers)
     lengths = [len(frames)] * len(movies) if box else [movie.count for movie in dark_movies]
     dark_means = np.split(np.array(dark.means), np.cumsum(lengths)[:-1]) if lengths else []
+    notes = list(dict.fromkeys(notes))  # channels that share a file repeat its notes
     return Extraction(data, notes, numbers, kept, centres, fields, shifts, box, dark_means)
 
 
@@ -129,49 +147,49 @@ def _channel_names(given: str | Sequence[str] | None, movies: list[Movie]) -> li
     return names
 
 
-def _read_lists(request: Request, axes: list[str | None]) -> Locations:
-    listed = read_locations(per_channel(as_list(request.aois), len(axes), "AOI lists"), axes)
+def _views(request: Request, movies: list[Movie], notes: list[str]) -> list[View]:
+    views = []
+    sources = per_channel(as_list(request.drift), len(movies), "drift lists")
+    for movie, source in zip(movies, sources, strict=True):
+        axes = request.imscroll_axes or movie.kind
+        drift = None if source is None else read_drift(source, movie, axes)
+        if drift and drift.note:
+            notes.append(drift.note)
+        views.append(View(movie, axes, drift))
+    return views
+
+
+def _read_lists(request: Request, views: list[View], notes: list[str]) -> Locations:
+    stated = Stated(request.aoi_unit, request.aoi_origin, request.pixel_size)
+    sources = per_channel(as_list(request.aois), len(views), "AOI lists")
+    listed = read_locations(sources, views, stated, notes)
     if request.controls is None:
         return listed
-    sources = per_channel(as_list(request.controls), len(axes), "control lists")
-    controls = read_locations(sources, axes, controls=True)
+    sources = per_channel(as_list(request.controls), len(views), "control lists")
+    controls = read_locations(sources, views, stated, notes, controls=True)
     if len(twice := np.intersect1d(listed.numbers[~listed.on_target], controls.numbers)):
         raise InputError(f"control {twice[0]} is in both the AOI list and the control list")
     return listed.joined(controls)
 
 
 def _follow_drift(
-    drift: Any,
-    movies: list[Movie],
-    axes: list[str | None],
-    frames: range,
-    listed: Locations,
-    notes: list[str],
+    drifts: list[Drift | None], positions: np.ndarray, listed: Locations
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The drift (frame, channel, 2), and the positions (aoi, channel, 2) that it moves."""
-    shifts, origins = np.zeros((len(frames), len(movies), 2)), listed.xy.copy()
-    for channel, source in enumerate(per_channel(as_list(drift), len(movies), "drift lists")):
-        if source is None:
-            continue
-        table = read_drift(source, movies[channel], axes[channel])
-        shifts[:, channel] = table.during(frames)
-        origins[:, channel] -= table.when_picked(listed.picked_at[:, channel])
-        if table.note and table.note not in notes:
-            notes.append(table.note)
+    """The drift (frame, channel, 2), and the places (aoi, channel, 2) that it moves."""
+    shifts, origins = np.zeros((*positions.shape, 2)), listed.xy.copy()
+    for channel, drift in enumerate(drifts):
+        if drift:
+            shifts[:, channel] = drift.during(positions[:, channel])
+            origins[:, channel] -= drift.when_picked(listed.picked_at[:, channel])
     return shifts, origins
 
 
 def _inside_field(
-    crops: Crops,
-    movies: list[Movie],
-    frames: range,
-    numbers: np.ndarray,
-    listed: Locations,
-    notes: list[str],
+    crops: Crops, channels: Channels, numbers: np.ndarray, listed: Locations, notes: list[str]
 ) -> np.ndarray:
-    reasons = crops.departures(movies, frames)
+    reasons = crops.departures(channels.movies, channels.positions)
     if len(reasons) == len(numbers):
-        height, width = movies[0].shape
+        height, width = channels.movies[0].shape
         raise InputError(
             f"every AOI leaves the field, which is {width} wide and {height} high "
             f"(AOI {numbers[0]}: {reasons[0]}); are x and y in pixels, and the right way round?"
@@ -183,11 +201,12 @@ def _inside_field(
 
 
 def _read_all_labels(
-    request: Request, listed: Locations, frames: range, channels: int
+    request: Request, listed: Locations, positions: np.ndarray
 ) -> np.ndarray | None:
     if request.labels is None and request.control_labels is None:
         return None
-    labels = np.full((len(listed.numbers), len(frames), channels), UNKNOWN, np.int8)
+    channels = positions.shape[1]
+    labels = np.full((len(listed.numbers), *positions.shape), UNKNOWN, np.int8)
     groups = [(request.labels, listed.on_target), (request.control_labels, ~listed.on_target)]
     for sources, rows in groups:
         paths = [None] * channels if sources is None else as_list(sources)
@@ -195,34 +214,39 @@ def _read_all_labels(
             raise InputError(f"got {len(paths)} label files for {channels} channels")
         for channel, path in enumerate(paths):
             if path is not None:
-                labels[rows, :, channel] = read_labels(Path(path), listed.numbers[rows], frames)
+                labels[rows, :, channel] = read_labels(
+                    Path(path), listed.numbers[rows], positions[:, channel]
+                )
     return labels
 
 
 def _times(
-    movies: list[Movie], frames: range, interval: float | None, notes: list[str]
+    movies: list[Movie], positions: np.ndarray, interval: float | None, notes: list[str]
 ) -> np.ndarray | None:
     """Seconds since the movie's frame 1, as (frame, channel)."""
     if interval is not None:
-        return np.outer(np.array(frames) * interval, np.ones(len(movies)))
-    stamps = [movie.times for movie in movies if movie.times is not None]
+        return positions * float(interval)
+    stamps = [(movie.times, movie.interval) for movie in movies if movie.times is not None]
     if not stamps:
         return None
     if len(stamps) == len(movies):
-        times = np.stack([clock[frames.start : frames.stop] for clock in stamps], 1)
-        times -= min(clock[0] for clock in stamps)
+        clocks = [unbunched(*pair) for pair in stamps]
+        if any(clock is not pair[0] for clock, pair in zip(clocks, stamps, strict=True)):
+            notes.append("the time stamps came in bunches, as from a buffer, and were spread out")
+        times = np.stack([clock[at] for clock, at in zip(clocks, positions.T, strict=True)], 1)
+        times -= min(clock[0] for clock in clocks)
         if np.isfinite(times).all() and (np.diff(times, axis=0) > 0).all():
             return times
     notes.append("the time stamps are incomplete or do not increase, so none were kept")
     return None
 
 
-def _check_finite(images: np.ndarray, numbers: np.ndarray, frames: range) -> None:
+def _check_finite(images: np.ndarray, numbers: np.ndarray, positions: np.ndarray) -> None:
     if images.dtype.kind != "f":
         return
     for number, crops in zip(numbers, images, strict=True):
         if not (finite := np.isfinite(crops)).all():
-            frame = frames[np.argwhere(~finite)[0, 0]] + 1
+            frame = positions[tuple(np.argwhere(~finite)[0, :2])] + 1
             raise InputError(f"AOI {number} has NaN or infinite pixels in frame {frame}")
 
 

@@ -35,6 +35,14 @@ class Request:
     frame_start: int | None = None
     frame_end: int | None = None
     frame_interval: float | None = None
+    axes: str | None = None
+    position: int | None = None
+    z_slice: int | None = None
+    stride: int | None = None
+    phases: int | Sequence[int] | None = None
+    pixel_size: float | None = None
+    aoi_unit: str | None = None
+    aoi_origin: float | None = None
     channels: str | Sequence[str] | None = None
     name: str | None = None
     exclude: Sequence[int] = ()
@@ -55,7 +63,15 @@ class Request:
             raise InputError("name the file that lists the AOIs, with --aois")
         if self.offset_sources != 1:
             raise InputError("give one of --offset-box, --dark-movie and --offset, and only one")
-        for name in ("side", "bin_size", "frame_start", "frame_end"):
+        for name in (
+            "side",
+            "bin_size",
+            "frame_start",
+            "frame_end",
+            "stride",
+            "position",
+            "z_slice",
+        ):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, Integral) and int(value) >= 1):
                 raise InputError(f"{name} must be a whole number from 1 up, not {value!r}")
@@ -64,8 +80,11 @@ class Request:
         box = self.offset_box
         if box is not None and (len(box) != 3 or not all(isinstance(n, Integral) for n in box)):
             raise InputError(f"the dark box is three whole numbers (x, y, size), not {box!r}")
-        if self.frame_interval is not None and not 0 < self.frame_interval < math.inf:
-            raise InputError(f"the frame interval must be positive, not {self.frame_interval}")
+        for name in ("frame_interval", "pixel_size"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise InputError(f"the {name.replace('_', ' ')} must be positive, not {value}")
+        if self.aoi_origin not in (None, 0, 0.5, 1):
+            raise InputError(f"--aoi-origin is 0, 0.5 or 1, not {self.aoi_origin}")
         if self.imscroll_axes not in (None, *AXES):
             raise InputError(f"imscroll's axes are {' or '.join(AXES)}, not {self.imscroll_axes!r}")
         if self.control_labels is not None and self.controls is None:

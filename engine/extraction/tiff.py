@@ -1,93 +1,69 @@
 """TIFF movies: plain, ImageJ, OME and Micro-Manager, in one file or several."""
 
 import logging
-import re
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import partial
-from itertools import groupby, takewhile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 import numpy as np
 import tifffile
 
 from spotfuse.errors import InputError
-from spotfuse.extraction.frames import MAX_FRAMES, Movie, Plane, read_raw_planes
+from spotfuse.extraction import micro_manager, ome, units
+from spotfuse.extraction.frames import Movie, Plane, Scale, read_raw_planes, written_bytes
+from spotfuse.extraction.libraries import read_as
+from spotfuse.extraction.stacks import Layout, Stack, choose, count_planes, movies_of
 
-_SECONDS = {"s": 1.0, "sec": 1.0, "ms": 1e-3, "msec": 1e-3, "\u00b5s": 1e-6, "min": 60, "h": 3600}
-
-
-@dataclass
-class _Stack:
-    """The frames that one file describes. Some may lie in other files."""
-
-    planes: np.ndarray  # (frame, channel) of Plane, or None where a frame is missing
-    shape: tuple[int, int]
-    dtype: np.dtype  # as stored
-    raw: bool  # a Plane locates the pixels if so, else their page
-    damage: str | None = None
-    times: np.ndarray | None = None  # (frame, channel)
-    channels: list[str] = field(default_factory=list)
-
-    @property
-    def layout(self) -> tuple:
-        return self.shape, self.dtype, self.raw, self.planes.shape[1]
+_PLAIN = "or read its pages in order with --axes TYX, and --stride for its channels"
 
 
-def open_tiff(paths: Sequence[Path], name: str) -> list[Movie]:
+def open_tiff(
+    paths: Sequence[Path], name: str, layout: Layout, join_stacks: bool = True
+) -> list[Movie]:
     """One movie per channel, from files that follow one another in time."""
-    stacks: list[_Stack] = []
+    stacks: list[Stack] = []
     seen: set[Path] = set()
-    for path in paths:
-        if path.resolve() in seen:
+    remaining = layout
+    for path in map(Path.resolve, paths):
+        if path in seen:
             continue
-        stack = _read_stack(path)
-        if stacks and stack.layout != stacks[0].layout:
-            raise InputError(f"{path} and {paths[0]} differ in frame size, pixel type or channels")
+        stack, remaining = _read_stack(path, layout)
+        if stacks and _is_raw(stack) != _is_raw(stacks[0]):
+            raise InputError(f"{path} and {paths[0]} differ in compression")
         stacks.append(stack)
-        seen.update(plane.path for plane in stack.planes.flat if plane)
+        seen.update(plane.path for plane in stack.planes if plane)
         if stack.damage:
             break
-    first, damage = stacks[0], stacks[-1].damage
-    planes = np.concatenate([stack.planes for stack in stacks])
-    count = sum(1 for _ in takewhile(all, planes))
-    if count < len(planes):
-        damage = f"is truncated: it holds {count} of the {len(planes)} frames that it claims"
-    times = first.times if len(stacks) == 1 else None
-    return [
-        Movie(
-            name=name,
-            count=count,
-            shape=first.shape,
-            dtype=first.dtype.newbyteorder("="),
-            read=partial(_read_frames, first, planes[:, channel]),
-            kind="tiff",
-            channel=first.channels[channel] if len(first.channels) == planes.shape[1] else None,
-            times=None if times is None else times[:count, channel],
-            damage=damage,
+    movies = movies_of(stacks, name, remaining)
+    if not join_stacks and movies[0].count > len(stacks) > 1:
+        raise InputError(
+            f"{name} holds several stacks, which may be separate movies: name one, "
+            f"or join them with a pattern such as '{Path(name) / '*'}{paths[0].suffix}'"
         )
-        for channel in range(planes.shape[1])
-    ]
+    return movies
 
 
-def _read_frames(stack: _Stack, planes: np.ndarray, frames: range) -> Iterator[np.ndarray]:
-    chosen = planes[frames.start : frames.stop]
-    if stack.raw:
-        yield from read_raw_planes(chosen, stack.shape, stack.dtype)
-        return
-    for path, run in groupby(chosen, key=lambda plane: plane.path):
+def _is_raw(stack: Stack) -> bool:
+    """A Plane locates the pixels if so, else their page."""
+    return stack.read is not _decode_pages
+
+
+def _decode_pages(planes: Iterable[Plane]) -> Iterator[np.ndarray]:
+    for path, run in groupby(planes, key=lambda plane: plane.path):
         with _opened(path) as (file, _):
             for plane in run:
                 file.filehandle.seek(plane.position)
-                yield tifffile.TiffPage(file, index=0).asarray(maxworkers=1).reshape(stack.shape)
+                yield tifffile.TiffPage(file, index=0).asarray(maxworkers=1)
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[tifffile.TiffFile, list[logging.LogRecord]]]:
+def _opened(
+    path: Path, **options: Any
+) -> Iterator[tuple[tifffile.TiffFile, list[logging.LogRecord]]]:
     """tifffile logs damage and carries on with fewer frames, so its log is collected."""
     records: list[logging.LogRecord] = []
     thread = threading.get_ident()
@@ -99,207 +75,156 @@ def _opened(path: Path) -> Iterator[tuple[tifffile.TiffFile, list[logging.LogRec
         return False
 
     logger = logging.getLogger("tifffile")
-    with open(path, "rb"):  # a missing file gets the usual error
-        logger.addFilter(collect)
+    logger.addFilter(collect)
     try:
-        with tifffile.TiffFile(path) as file:
+        with read_as(path, "a TIFF movie"), tifffile.TiffFile(path, **options) as file:
             yield file, records
-    except InputError:
-        raise
-    except Exception as error:  # tifffile and its codecs raise many types
-        cause = " ".join(str(error).split()) or type(error).__name__
-        raise InputError(f"{path} cannot be read as a TIFF movie: {cause}") from None
     finally:
         logger.removeFilter(collect)
 
 
-def _read_stack(path: Path) -> _Stack:
+def _read_stack(path: Path, layout: Layout) -> tuple[Stack, Layout]:
+    """The stack, and what of the layout is still to be applied to it."""
     with _opened(path) as (file, records):
         if not file.pages:
             raise InputError(f"{path} is truncated: it holds no image")
-        group = _series_of(file, path)
-        key = group[0].keyframe
-        if key.samplesperpixel > 1 or len(key.shape) != 2:
-            raise InputError(f"{path} holds colour images, not camera counts")
-        if key.dtype is None:
-            raise InputError(f"{path} has pixels of an unknown type")
-        dtype = np.dtype(file.byteorder + key.dtype.char)
-        grid = np.concatenate([_plane_grid(series, path) for series in group])
-        stack = _Stack(grid, key.shape, dtype, key.is_final)
-        complained = any(record.levelno >= logging.ERROR for record in records)
-        if claimed_planes(file) > grid.size or complained:
-            stack.damage = f"is truncated or damaged after frame {len(grid)}"
-            if not axes_survive_damage(file, group[0]):
-                raise InputError(f"{path} is truncated or damaged, and its frames cannot be placed")
-        stack.times, stack.channels = times_and_channels(file, group[0], grid)
-        return stack
+        if file.is_mmstack and "Frames" in micro_manager.summary_of(file):
+            return micro_manager.read_stack(file, path, layout.position), layout
+        if (file.micromanager_metadata or {}).get("MajorVersion", 0) >= 2:
+            if stack := micro_manager.read_ndtiff(file, path):
+                return stack, layout
+            if not layout.axes:
+                index = micro_manager.NDTIFF_INDEX
+                raise InputError(f"{path} is NDTiff, but no {index} lists it: restore it, {_PLAIN}")
+            file.is_ndtiff = False
+        if not file.is_ome:
+            return _read_series(file, path, layout, records)
+        xml = ome.whole_xml(path, file.ome_metadata or "")
+    with _opened(path, omexml=xml, is_mmstack=False) as (file, records):
+        if file.series[0].kind not in ("ome", "imagej", "shaped") and not layout.axes:
+            cause = "does not match it" if xml else "is in a companion file that is missing"
+            raise InputError(f"the OME metadata of {path} {cause}: restore the files, {_PLAIN}")
+        return _read_series(file, path, layout, records)
 
 
-def _series_of(file: tifffile.TiffFile, path: Path) -> list[tifffile.TiffPageSeries]:
-    """The series that make up the movie: several if it was written a frame at a time."""
+def _read_series(
+    file: tifffile.TiffFile, path: Path, layout: Layout, records: list[logging.LogRecord]
+) -> tuple[Stack, Layout]:
     group = [series for series in file.series if not series.keyframe.is_reduced]
-    if len(group) > 1 and group[0].kind == "ome":  # one series per stage position
-        group = [s for s in group if any(page and page.parent is file for page in s.pages)]
+    if group[0].kind == "ome":  # one series per stage position
+        if layout.position is None:
+            group = [s for s in group if any(p and _home(p) == path for p in s.pages)]
+            if not group:
+                raise InputError(f"the OME metadata of {path} lists other files: restore its name")
+        if len(group) > 1:
+            group = [group[choose(layout.position, len(group), path, "series", "--position")]]
+            layout = layout._replace(position=None)
+    stack = _join(group, path)
+    count, frame_bytes = len(stack.planes), group[0].keyframe.nbytes
+    unwritten = count > 1 and written_bytes(path, frame_bytes) < file.filehandle.size
+    # tifffile passes over a page that is all zeros, and falls back on the pages that it finds.
+    blank = group[0].kind == "generic" and not all(page.shape for page in file.pages)
+    complained = any(record.levelno >= logging.ERROR for record in records)
+    if _claimed_planes(file) > count or complained or unwritten or blank:
+        stack.damage = f"is truncated or damaged after image {count}"
+        if not _axes_survive_damage(file, group[0]):
+            raise InputError(f"{path} is truncated or damaged, and its frames cannot be placed")
+    with suppress(KeyError, IndexError, TypeError, ValueError, ZeroDivisionError):
+        _describe(stack, file, group[0])  # the pixels are usable without it
+    return stack, layout
+
+
+def _home(page: Any) -> Path:
+    return Path(page.parent.filehandle.path)
+
+
+def _join(group: list[tifffile.TiffPageSeries], path: Path) -> Stack:
+    """There are several series if the movie was written a frame at a time."""
+    series, key = group[0], group[0].keyframe
     layouts = {(s.keyframe.shape, s.keyframe.dtype, s.keyframe.is_final) for s in group}
-    if len(layouts) != 1 or (len(group) > 1 and any(s.size > s.keyframe.size for s in group)):
+    if len(layouts) != 1 or (len(group) > 1 and any(s.size > key.size for s in group)):
         raise InputError(f"{path} holds {len(group)} separate image series: save one to a file")
-    return group
-
-
-def _plane_grid(series: tifffile.TiffPageSeries, path: Path) -> np.ndarray:
-    """The series' planes as (frame, channel)."""
-    if not series.axes.endswith("YX") or series.shape[-2:] != series.keyframe.shape:
+    # Unless it is told otherwise, tifffile labels an axis of 3 or 4 as colours, stored in planes.
+    planar = series.kind == "shaped" and key.axes == "SYX" and series.dataoffset is not None
+    if len(key.shape) != 2 and not planar:
+        raise InputError(f"{path} holds colour images, not camera counts")
+    if key.dtype is None:
+        raise InputError(f"{path} has pixels of an unknown type")
+    shape, dtype = (key.imagelength, key.imagewidth), key.dtype.newbyteorder(key.parent.byteorder)
+    long = [(axis, size) for axis, size in zip(series.axes, series.shape, strict=True) if size > 1]
+    if tuple(size for _, size in long[-2:]) != shape:
         raise InputError(f"{path} has axes {series.axes} of sizes {series.shape}: not a movie")
-    sizes = series.shape[:-2]
-    grid = _planes(series, path).reshape(sizes)
-    axes = "".join(axis for axis, size in zip(series.axes[:-2], sizes, strict=True) if size > 1)
-    grid = grid.squeeze()
-    if "R" in axes:  # Micro-Manager's stage positions: take the one in this file
-        here = path.resolve()
-        positions = [
-            planes
-            for planes in np.moveaxis(grid, axes.index("R"), 0)
-            if any(plane and plane.path == here for plane in planes.flat)
-        ]
-        if len(positions) != 1:
-            raise InputError(f"{path} holds {len(positions)} stage positions: save one to a file")
-        grid, axes = positions[0], axes.replace("R", "")
-    if len(axes) < 2:  # programs label a plain stack as time, depth or channels alike
-        return grid.reshape(-1, 1)
-    if len(axes) > 2 or axes.count("C") != 1:
-        raise InputError(
-            f"{path} has axes {series.axes} of sizes {series.shape}, "
-            "but a movie has only time, channels, rows and columns"
-        )
-    return np.moveaxis(grid, axes.index("C"), 1)
+    outer = [("I", len(group))] * (len(group) > 1) + long[:-2]
+    axes = "".join(axis for axis, _ in outer).replace("P", "Q").replace("R", "P")
+    planes = [plane for each in group for plane in _planes(each, path)]
+    read: Any = (
+        partial(read_raw_planes, shape=shape, dtype=dtype) if key.is_final else _decode_pages
+    )
+    return Stack(str(path), axes, tuple(size for _, size in outer), planes, read, shape, dtype)
 
 
-def _planes(series: tifffile.TiffPageSeries, path: Path) -> np.ndarray:
+def _planes(series: tifffile.TiffPageSeries, path: Path) -> list[Plane | None]:
     """Every plane in storage order, with None for those that are missing or cut short."""
     key = series.keyframe
-    count = series.size // key.size
-    if count > MAX_FRAMES:
-        raise InputError(f"{path} claims {count} frames, over the limit of {MAX_FRAMES}")
-    planes = np.full(count, None)
+    count = count_planes([series.size * key.samplesperpixel // key.size], path)
+    size = key.nbytes // key.samplesperpixel
+    planes: list[Plane | None] = [None] * count
+
+    @cache
+    def locate(handle: Any) -> tuple[Path, int]:
+        home = Path(handle.path)  # a file of one frame may hold a dropped one, saved as zeros
+        return home, written_bytes(home, size) if count > 1 else handle.size
+
     if key.is_final and not series.is_multifile and series.dataoffset is not None:
         # One block of pixels. Past 4 GB, ImageJ describes only the first page.
-        handle = key.parent.filehandle
-        home = Path(handle.path).resolve()
-        for index in range(min(count, (handle.size - series.dataoffset) // key.nbytes)):
-            planes[index] = Plane(home, series.dataoffset + index * key.nbytes)
+        home, limit = locate(key.parent.filehandle)
+        for index in range(min(count, (limit - series.dataoffset) // size)):
+            planes[index] = Plane(home, series.dataoffset + index * size)
         return planes
-    homes: dict[str, Path] = {}
     page: Any
     for index, page in zip(range(count), series, strict=False):
         if page is None or not page.dataoffsets or not page.dataoffsets[0]:
             continue
-        handle, starts = page.parent.filehandle, page.dataoffsets
-        if handle.path not in homes:
-            homes[handle.path] = Path(handle.path).resolve()
+        starts = page.dataoffsets
         if key.is_final:
             if starts[-1] - starts[0] != key.dataoffsets[-1] - key.dataoffsets[0]:
                 raise InputError(f"{path} stores its frames in different ways: save it again")
-            position, end = starts[0], starts[0] + key.nbytes
+            position, end = starts[0], starts[0] + size
         else:
             position, end = page.offset, starts[-1] + page.databytecounts[-1]
-        if end <= handle.size:
-            planes[index] = Plane(homes[handle.path], position)
+        home, limit = locate(page.parent.filehandle)
+        if end <= limit:
+            planes[index] = Plane(home, position)
     return planes
 
 
-def split_parts(path: Path) -> list[Path]:
-    """All the files of a movie that Micro-Manager split as NAME, NAME_1, NAME_2, ..."""
-    parts = re.fullmatch(r"(.*_MMStack.*?)((?:\.ome)?\.tif)", path.name)
-    if not parts:
-        return [path]
-    stem, suffix = parts.groups()
-    base = re.sub(r"_[1-9]\d*$", "", stem)
-    if path.with_name(base + suffix).exists():
-        stem = base
-    pattern = re.compile(re.escape(stem) + r"_([1-9]\d*)" + re.escape(suffix))
-    found = (pattern.fullmatch(other.name) for other in path.parent.iterdir())
-    last = max((int(match[1]) for match in found if match), default=0)
-    files = [path.with_name(stem + suffix)]
-    for number in range(1, last + 1):
-        files.append(path.with_name(f"{stem}_{number}{suffix}"))
-        if not files[-1].exists():
-            raise InputError(f"{files[-1]}, a part of the movie, is missing")
-    return files
-
-
-def claimed_planes(file: tifffile.TiffFile) -> int:
-    """What the header promises. tifffile falls back on the pages that it finds."""
-    summary = _summary(file)
-    if "Frames" in summary:
+def _claimed_planes(file: tifffile.TiffFile) -> int:
+    summary = micro_manager.summary_of(file)
+    if "Frames" in summary and not file.micromanager_metadata["MajorVersion"]:  # type: ignore[index]
         return int(summary["Frames"]) * int(summary.get("Channels", 1))
     return 0 if file.is_ome else int((file.imagej_metadata or {}).get("images", 0))
 
 
-def axes_survive_damage(file: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> bool:
+def _axes_survive_damage(file: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> bool:
     """Without its header's axes, a file's interleaved channels would pass for frames."""
-    if imagej := file.imagej_metadata:
-        plain = sum(imagej.get(axis, 1) > 1 for axis in ("channels", "slices", "frames")) < 2
-        if plain:
-            return True
-    return series.kind in ("mmstack", "ome")
+    imagej = file.imagej_metadata or {}
+    plain = sum(imagej.get(axis, 1) > 1 for axis in ("channels", "slices", "frames")) < 2
+    return series.kind == "ome" or (bool(imagej) and plain)
 
 
-def times_and_channels(
-    file: tifffile.TiffFile, series: tifffile.TiffPageSeries, planes: np.ndarray
-) -> tuple[np.ndarray | None, list[str]]:
-    """Seconds as (frame, channel), if every frame has a time, and the channels' names."""
-    frames, channels = planes.shape
-    try:
-        if series.kind == "mmstack":
-            times, names = _micro_manager_times(series, planes), _summary(file).get("ChNames", [])
-        elif series.kind == "ome":
-            times, names = _ome(file, file.series.index(series), frames, channels)
-        else:
-            imagej = file.imagej_metadata or {}
-            step = float(imagej.get("finterval", 0)) * _SECONDS[imagej.get("tunit", "s")]
-            times, names = _evenly_spaced(step, frames, channels), []
-    except (KeyError, IndexError, TypeError, ValueError, ElementTree.ParseError):
-        return None, []  # the pixels are usable without them
-    usable = np.isfinite(times).all() and (np.diff(times, axis=0) > 0).all() and frames > 1
-    return times if usable else None, [str(name) for name in names if name]
-
-
-def _summary(file: tifffile.TiffFile) -> dict[str, Any]:
-    return (file.micromanager_metadata or {}).get("Summary", {})
-
-
-def _evenly_spaced(step: float, frames: int, channels: int) -> np.ndarray:
-    return np.outer(np.arange(frames) * step, np.ones(channels))
-
-
-def _ome(file: tifffile.TiffFile, image: int, frames: int, channels: int) -> tuple[Any, list]:
-    pixels = ElementTree.fromstring(file.ome_metadata or "").findall(".//{*}Pixels")[image]
-
-    def seconds(element: ElementTree.Element, name: str) -> float:
-        return float(element.get(name, "nan")) * _SECONDS[element.get(f"{name}Unit", "s")]
-
-    times = np.full((frames, channels), np.nan)
-    for plane in pixels.findall("{*}Plane"):
-        times[int(plane.get("TheT", 0)), int(plane.get("TheC", 0))] = seconds(plane, "DeltaT")
-    if np.isnan(times).any():
-        times = _evenly_spaced(seconds(pixels, "TimeIncrement"), frames, channels)
-    return times, [channel.get("Name") for channel in pixels.findall("{*}Channel")]
-
-
-def _micro_manager_times(series: tifffile.TiffPageSeries, planes: np.ndarray) -> np.ndarray:
-    """Each page carries its own time stamp, in a tag."""
-    wanted = {plane: index for index, plane in np.ndenumerate(planes) if plane}
-    paths = {plane.path.name: plane.path for plane in wanted}
-    times = np.full(planes.shape, np.nan)
-    pages = (page for page in series if page is not None and page.offset)
-    for name, run in groupby(pages, key=lambda page: page.parent.filename):
-        if name not in paths:
-            continue
-        with tifffile.TiffFile(paths[name]) as file:
-            for page in run:
-                index = wanted.get((paths[name], page.dataoffsets[0]))
-                if index is not None:
-                    file.filehandle.seek(page.offset)
-                    tags = tifffile.TiffPage(file, index=0).tags["MicroManagerMetadata"].value
-                    times[index] = float(tags["ElapsedTime-ms"]) / 1000
-    return times
+def _describe(stack: Stack, file: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> None:
+    """Add the times, the scale and the channels' names."""
+    if series.kind == "ome":
+        ome.describe(stack, file.ome_metadata or "", file.series.index(series))
+        return
+    imagej, first = file.imagej_metadata or {}, file.pages.first
+    stack.certain = imagej.get("mode") == "composite"
+    unit = units.seconds(imagej.get("tunit", "s")) or 0
+    stack.interval = float(imagej.get("finterval", 0)) * unit or None
+    if len(stack.planes) == 1:  # Micro-Manager's file for each frame
+        micro_manager.describe(
+            stack, [first.tags.valueof(micro_manager.TAG, imagej.get("Info"))], {}
+        )
+    if "unit" in imagej:
+        width, height = (1 / resolution for resolution in first.resolution)
+        stack.scale = Scale.of(width, height, imagej["unit"])

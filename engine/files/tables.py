@@ -2,11 +2,13 @@
 
 import csv
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import webencodings
 
 from spotfuse.data import camera_offset
 from spotfuse.data.dataset import as_offset
@@ -31,6 +33,42 @@ _HEADINGS = {
 _ALIASES = {alias: name for name, others in _HEADINGS.items() for alias in others}
 
 
+class NoHeaderError(InputError):
+    """No line names the columns that are needed."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """A text table's cells, in lower case."""
+
+    path: Path
+    header: str  # the line as written
+    separator: str
+    headings: list[str]  # as written
+    names: list[str]  # as matched
+    rows: dict[int, list[str]]  # by line number
+
+    def cells(self, name: str) -> list[tuple[int, str]]:
+        if self.names.count(name) > 1:
+            raise InputError(f"{self.path}: the header names the column {name} twice")
+        place = self.names.index(name)
+        return [(line, row[place]) for line, row in self.rows.items()]
+
+    def numbers(self, wanted: Iterable[str]) -> dict[str, np.ndarray]:
+        """Those of the columns that exist, as float64."""
+        cells = {name: self.cells(name) for name in wanted if name in self.names}
+        if not self.rows:
+            raise InputError(f"{self.path}: the table has no rows below its header")
+        for name, column in cells.items():
+            if all(re.fullmatch(r"#\d+", text) for _, text in column):  # numbered as #1, #2, ...
+                cells[name] = [(line, text[1:]) for line, text in column]
+        try:
+            _check_decimal_marks([c for column in cells.values() for c in column], self.separator)
+            return {name: np.array([_number(name, *c) for c in cells[name]]) for name in cells}
+        except InputError as error:
+            raise InputError(f"{self.path}: {error}") from None
+
+
 def read_table(
     path: PathLike,
     required: Sequence[str],
@@ -38,7 +76,7 @@ def read_table(
     aliases: Mapping[str, str] | None = None,
     headless: bool = False,
 ) -> dict[str, np.ndarray]:
-    """The named columns of a UTF-8 text table, as float64. Absent optional ones are left out.
+    """The named columns of a text table, as float64. Absent optional ones are left out.
 
     Names match in any case and order, with a space or hyphen for an underscore. `aliases` maps
     other headings to them. Cells may be separated by commas, semicolons, tabs, bars or spaces,
@@ -46,70 +84,103 @@ def read_table(
     rows and `#` comments are skipped. With `headless`, a table that lacks these names may instead
     hold just the required columns, in order.
     """
-    path = Path(path)
+    others = aliases or {}
+
+    def rename(names: list[str]) -> list[str]:
+        return [others.get(name, name) for name in names]
+
+    return open_table(path, required, rename, headless).numbers((*required, *optional))
+
+
+def read_lines(path: Path) -> list[str]:
     if not path.is_file():
         raise InputError(f"{path}: no such file")
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path}: past the limit of {MAX_BYTES >> 20} MB for a table")
+    # Names and numbers are ASCII, which survives being read from any code page as UTF-8.
+    text, _ = webencodings.decode(path.read_bytes(), "utf-8")
+    if "\0" in text:
+        raise InputError(f"{path}: not a text table; save it as CSV")
+    return re.split(r"\r\n?|\n", text)
+
+
+def open_table(
+    path: PathLike,
+    required: Sequence[str],
+    rename: Callable[[list[str]], list[str]],
+    headless: bool = False,
+) -> Table:
+    """The table under the first line whose headings, once renamed, include the required ones."""
+    lines = read_lines(Path(path))
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-        header = _header(lines, required, aliases or {}, headless)
-        return _columns(lines, (*required, *optional), *header)
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: not UTF-8 text; save it as CSV UTF-8") from None
-    except (InputError, csv.Error) as error:
-        raise InputError(f"{path}: {error}") from None
+        start, separator, headings = _header(lines, required, rename, headless)
+        names = rename([column_name(heading) for heading in headings])
+        places = [names.index(name) for name in required]
+        rows = dict(_rows(lines, start, separator, len(names), places))
+    except InputError as error:
+        raise type(error)(f"{path}: {error}") from None
+    except csv.Error as error:
+        raise InputError(f"{path}: a quote is not closed, or a cell is huge ({error})") from None
+    return Table(Path(path), lines[max(start - 1, 0)], separator, headings, names, rows)
 
 
 def _split(lines: list[str], separator: str) -> Any:
     lines = [line.strip() for line in lines] if separator == " " else lines
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    return csv.reader((f"{line}\n" for line in lines), delimiter=separator, skipinitialspace=True)
 
 
 def _header(
-    lines: list[str], required: Sequence[str], aliases: Mapping[str, str], headless: bool
+    lines: list[str],
+    required: Sequence[str],
+    rename: Callable[[list[str]], list[str]],
+    headless: bool,
 ) -> tuple[int, str, list[str]]:
-    """The header's line number, its separator and its names."""
+    """The header's line number, its separator and its headings."""
     for separator in _SEPARATORS:
         for number, line in enumerate(lines[:HEADER_SEARCH_LINES], 1):
-            names = [_name(cell) for cell in next(_split([line.lstrip("# ")], separator), [])]
-            names = [aliases.get(name, name) for name in names]
-            if set(required) <= set(names):
-                return number, separator, names
+            headings = [cell.strip() for cell in next(_split([line.lstrip("# ")], separator), [])]
+            if set(required) <= set(rename([column_name(heading) for heading in headings])):
+                return number, separator, headings
     for number, line in enumerate(lines[:HEADER_SEARCH_LINES] if headless else []):
         for separator in _SEPARATORS:
             cells = [cell.strip().lower() for cell in next(_split([line], separator), [])]
             if len(cells) == len(required) and all(map(_NUMBER.fullmatch, cells)):
                 return number, separator, list(required)
-    raise InputError(f"no header row names the columns {', '.join(required)}")
+    raise NoHeaderError(f"no header row names the columns {', '.join(required)}")
 
 
-def _name(heading: str) -> str:
+def column_name(heading: str) -> str:
     return re.sub(r"[\s_-]+", "_", heading.strip().lower())
 
 
-def _columns(
-    lines: list[str], wanted: Sequence[str], start: int, separator: str, names: list[str]
-) -> dict[str, np.ndarray]:
-    places = {name: names.index(name) for name in wanted if name in names}
-    for name in places:
-        if names.count(name) > 1:
-            raise InputError(f"line {start} names the column {name} twice")
-    cells: dict[str, list[tuple[int, str]]] = {name: [] for name in places}
-    reader = _split(lines[start:], separator)
+def _rows(
+    lines: list[str], start: int, separator: str, width: int, required: list[int]
+) -> Iterator[tuple[int, list[str]]]:
+    reader, last = _split(lines[start:], separator), start
     for raw in reader:
-        row, line = [cell.strip().lower() for cell in raw], start + reader.line_num
-        if not any(row) or _COMMENT.match(row[0]):
+        line, last = last + 1, start + reader.line_num
+        row = [cell.strip().lower().replace("\N{MINUS SIGN}", "-") for cell in raw]
+        # A note may run over lines, but one that holds numbers between separators has eaten rows.
+        for cell in (cell for cell in raw if last > line and separator in cell and "\n" in cell):
+            pieces = cell.replace("\n", separator).split(separator)
+            if sum(is_number(piece.strip(' "')) for piece in pieces) >= len(required):
+                raise InputError(f"line {line} opens a quote that takes in the rows below it")
+        row += [""] * (width - len(row))
+        if not any(row) or _is_comment(row, required):
             continue
-        if any(row[len(names) :]):
-            raise InputError(f"line {line} has {len(row)} cells, but the header has {len(names)}")
-        for name, place in places.items():
-            text = row[place] if place < len(row) else ""
-            cells[name].append((line, text.replace("\N{MINUS SIGN}", "-")))
-    if not cells[wanted[0]]:
-        raise InputError("the table has no rows below its header")
-    _check_decimal_marks([cell for column in cells.values() for cell in column], separator)
-    return {name: np.array([_number(name, *cell) for cell in cells[name]]) for name in cells}
+        if any(row[width:]):
+            raise InputError(f"line {line} has {len(row)} cells, but the header has {width}")
+        yield line, row
+
+
+def _is_comment(row: list[str], required: list[int]) -> bool:
+    """`#3,40,20` is a row if its first cell can be a name; `# 3,40,20` never is."""
+    named = re.match(r"#\S", row[0]) and 0 not in required
+    return bool(_COMMENT.match(row[0])) and not (named and any(is_number(row[n]) for n in required))
+
+
+def is_number(text: str) -> bool:
+    return bool(_NUMBER.fullmatch(text))
 
 
 def _check_decimal_marks(cells: list[tuple[int, str]], separator: str) -> None:
@@ -132,7 +203,8 @@ def _number(name: str, line: int, text: str) -> float:
     if _NUMBER.fullmatch(text) and abs(number := float(text.replace(",", "."))) < np.inf:
         return number
     problem = f"is {text[:40]!r}, not a number" if text else "is empty"
-    raise InputError(f"line {line}: {name} {problem}")
+    hint = " (a comment starts with # and a space)" if _COMMENT.match(text) else ""
+    raise InputError(f"line {line}: {name} {problem}{hint}")
 
 
 def write_csv(

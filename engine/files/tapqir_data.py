@@ -12,6 +12,7 @@ from spotfuse.data.dataset import Dataset, as_offset, check_shape
 from spotfuse.errors import InputError
 from spotfuse.files.atomic import PathLike, atomic_write, refuse_existing
 from spotfuse.files.netcdf import reading
+from spotfuse.files.stamps import unbunched
 from spotfuse.files.torch_archive import read_archive
 from spotfuse.kernels import Offset
 
@@ -99,10 +100,10 @@ def _read_times(ttb: Any, shape: tuple[int, ...]) -> np.ndarray | None:
     if ttb is None or np.size(ttb) != shape[1] * shape[2]:
         return None
     stamps = np.array(ttb, float).reshape(shape[1:])
-    steps = np.diff(stamps, axis=0)
-    if not (np.isfinite(stamps).all() and (steps > 0).all()) or _is_summed(steps):
+    if not np.isfinite(stamps).all() or _is_summed(np.diff(stamps, axis=0)):
         return None
-    return (stamps - stamps.min()) / 1000
+    times = np.stack([unbunched(clock) for clock in (stamps - stamps.min()).T / 1000], 1)
+    return times - times.min() if (np.diff(times, axis=0) > 0).all() else None
 
 
 def _is_summed(steps: np.ndarray) -> bool:

@@ -84,7 +84,7 @@ def test_writes_the_data_and_a_picture_and_overwrites_only_on_request(command, t
         ("", "name a movie"),
         ("none.tif --aois aois.csv --offset 90", "does not exist"),
         ("aois.csv --aois aois.csv --offset 90", "cannot be read as a TIFF"),
-        ("movie.tif --aois movie.tif --offset 90", "movie.tif: not UTF-8"),
+        ("movie.tif --aois movie.tif --offset 90", "movie.tif: not a text table"),
         ("movie.tif --aois aois.csv", "--offset-box"),
         ("movie.tif --aois aois.csv --offset 70000", "above the pixels"),
         (f"{BASIC} --drift aois.csv", "frame, dx, dy"),
@@ -140,3 +140,19 @@ def test_the_picture_outlines_each_aoi_and_keeps_names_as_text():
     assert outlines == [(14, 5, 14, 14), (34, 18, 14, 14), (49, 13, 14, 14), (-0.5, 2.5, 8, 8)]
     texts = {text.get_text() for text in figure.findobj(Text)}
     assert {"on target (1)", "control (1)", "dropped (1)", "dark box", *names} <= texts
+
+
+def test_options_for_stacks_and_lists(command):
+    tifffile.imwrite("deep.tif", np.stack([MOVIE // 2, MOVIE], 1), photometric="minisblack")
+    layout = "--axes TZYX --z-slice 2 --position 1 --stride 3 --phase 3 --phase 1"
+    units = "--aoi-unit um --pixel-size 1 --aoi-origin 1"
+    assert command(f"deep.tif --aois aois.csv --offset 90 --no-picture {layout} {units}") == 0
+    expected = MOVIE[np.array([[2, 0], [5, 3]]), 5:19, 13:27]
+    np.testing.assert_array_equal(spotfuse.load("data.nc").images[0], expected)
+
+
+def test_windows_does_not_expand_a_quoted_pattern(monkeypatch):
+    options = {}
+    monkeypatch.setattr("typer.Typer.__call__", lambda _, **given: options.update(given))
+    main()
+    assert options["windows_expand_args"] is False

@@ -305,5 +305,8 @@ def test_real_imscroll_files(tmp_path):
     np.testing.assert_allclose(step, [-2.73849439e-2, -1.51649362e-3])
     np.testing.assert_allclose(data.times[:, 0], [0, 1.247, 3.106])
     field = np.full((1, 1024, 1024), 200, np.uint16)
-    for name, count in [("field1.dat", 409), ("premapAOIs.dat", 287)]:
-        assert extract(field, files / name, offset=90, imscroll_axes="glimpse").shape[0] == count
+    options = {"offset": 90, "imscroll_axes": "glimpse"}
+    assert extract(field, files / "field1.dat", **options).shape[0] == 409
+    with pytest.warns(ExtractionWarning, match=r"73 \(on 70\)"):  # 0.04 pixels apart
+        data = extract(field, files / "premapAOIs.dat", **options)
+    assert (data.shape[0], int(data.mask.sum())) == (287, 286)

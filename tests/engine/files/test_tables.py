@@ -2,6 +2,8 @@ import csv
 
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from spotfuse import InputError
 from spotfuse.files import read_table, write_csv
@@ -39,6 +41,9 @@ def test_tables_read_alike_however_they_were_saved(tmp_path, text):
         ("x,y\n1,2\n3\n", "line 3: y is empty"),
         ("x,y\nNaN,2\n", "line 2: x is 'nan'"),
         ("x,y\n1,2\n#DIV/0!,2\n", "line 3: x is '#div/0!'"),
+        ('x,y,note\n1,2,"good\n3,4,ok\n', "line 2 opens a quote"),
+        ('x,y,note\n1,2,"\n3,4,"\n5,6,"a"\n', "line 2 opens a quote"),
+        ('note;x;y\na;0;0\n"b;1;2\nc";3;4\n', "line 3 opens a quote"),
         ("x\ty\n1,234\t2\n", "line 2: 1,234 may hold"),
         ("x;y\n1.234;2,5\n", "line 2: 1.234 may hold"),
     ],
@@ -46,6 +51,25 @@ def test_tables_read_alike_however_they_were_saved(tmp_path, text):
 def test_unclear_tables_are_refused_by_line(tmp_path, text, cause):
     with pytest.raises(InputError, match=cause):
         read_table(saved(tmp_path, text), ["x", "y"])
+
+
+def test_a_name_may_start_with_a_hash(tmp_path):
+    text = "name,x,y\n#1,1,2\n# old,7,7\n#remark\nb,3,4\n#c,5,6\n"
+    assert read_table(saved(tmp_path, text), ["x", "y"])["x"].tolist() == [1, 3, 5]
+    assert read_table(saved(tmp_path, "x,y\n#1,2\n3,4\n"), ["x", "y"])["x"].tolist() == [3]
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(
+    notes=st.lists(st.text('aµß€ ,;"#\n', max_size=6), min_size=1, max_size=5),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "cp1252", "utf-16"]),
+    separator=st.sampled_from(",;\t"),
+)
+def test_no_note_loses_a_row_in_any_encoding(tmp_path_factory, notes, encoding, separator):
+    path = tmp_path_factory.mktemp("notes") / "a.csv"
+    frame = pd.DataFrame({"x": range(len(notes)), "Größe": notes, "y": 0.5})
+    frame.to_csv(path, sep=separator, encoding=encoding, index=False, lineterminator="\r\n")
+    assert read_table(path, ["x", "y"])["x"].tolist() == list(range(len(notes)))
 
 
 @pytest.mark.parametrize("header", ["", "value,weight\n", "Intensity,Counts\n", "ADU,n\n"])

@@ -66,6 +66,13 @@ def test_time_stamps_that_old_versions_summed_are_dropped(tmp_path, clock):
     assert load(write(tmp_path, ttb=clock.cumsum(0))).times is None
 
 
+@pytest.mark.parametrize("handover", [0, 2])
+def test_time_stamps_bunched_by_a_buffer_are_spread(tmp_path, handover):
+    frame = torch.arange(20)[:, None]
+    ttb = 10**9 + frame // 4 * 1000 + frame % 4 * handover + 60_000 * (frame >= 12)
+    np.testing.assert_allclose(load(write(tmp_path, ttb=ttb)).times, frame / 4 + 60 * (frame >= 12))
+
+
 def test_frames_at_growing_intervals_keep_their_times(tmp_path):
     times = 1.2 ** torch.arange(20.0, dtype=torch.float64)[:, None]
     np.testing.assert_allclose(load(write(tmp_path, ttb=1000 * times)).times, times - 1)
