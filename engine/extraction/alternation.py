@@ -13,6 +13,7 @@ from spotfuse.extraction.stacks import MOST_CHANNELS, choose
 LONGEST_CYCLE = 50  # frames
 _WINDOW = 16  # cycles that are judged together
 _FEWEST_CYCLES = 4
+_SURE_CYCLES = 8  # over fewer, a blinking molecule could pass for lasers
 _FLICKER = 0.02  # a periodic change below this share of the light is harmless
 _LASERS = 0.1  # and one above this is no flicker
 _SAMPLED_AOIS = 64
@@ -115,7 +116,8 @@ def find_stride(images: np.ndarray, offset: float, channels: Channels) -> int | 
                     f"--frame-end, or {remedy}"
                 )
             distinct = np.abs(levels - np.roll(levels, 1)).min() > _LASERS * np.abs(levels).max()
-            if not distinct or period > MOST_CHANNELS or len(channels.movies) > 1:
+            plain = distinct and period <= MOST_CHANNELS and len(cycles) >= _SURE_CYCLES
+            if not plain or len(channels.movies) > 1:
                 raise InputError(f"{cause}: {remedy}; --phase chooses among a cycle's frames")
             return period
     return None

@@ -97,6 +97,8 @@ def _read_stack(path: Path, layout: Layout) -> tuple[Stack, Layout]:
                 index = micro_manager.NDTIFF_INDEX
                 raise InputError(f"{path} is NDTiff, but no {index} lists it: restore it, {_PLAIN}")
             file.is_ndtiff = False
+        elif "Frames" in micro_manager.summary_of(file) and not (file.is_ome or layout.axes):
+            raise InputError(f"{path} is truncated or has lost its index: copy it again, {_PLAIN}")
         if not file.is_ome:
             return _read_series(file, path, layout, records)
         xml = ome.whole_xml(path, file.ome_metadata or "")
@@ -125,7 +127,8 @@ def _read_series(
     # tifffile passes over a page that is all zeros, and falls back on the pages that it finds.
     blank = group[0].kind == "generic" and not all(page.shape for page in file.pages)
     complained = any(record.levelno >= logging.ERROR for record in records)
-    if _claimed_planes(file) > count or complained or unwritten or blank:
+    claimed = 0 if file.is_ome else int((file.imagej_metadata or {}).get("images", 0))
+    if claimed > count or complained or unwritten or blank:
         stack.damage = f"is truncated or damaged after image {count}"
         if not _axes_survive_damage(file, group[0]):
             raise InputError(f"{path} is truncated or damaged, and its frames cannot be placed")
@@ -196,13 +199,6 @@ def _planes(series: tifffile.TiffPageSeries, path: Path) -> list[Plane | None]:
         if end <= limit:
             planes[index] = Plane(home, position)
     return planes
-
-
-def _claimed_planes(file: tifffile.TiffFile) -> int:
-    summary = micro_manager.summary_of(file)
-    if "Frames" in summary and not file.micromanager_metadata["MajorVersion"]:  # type: ignore[index]
-        return int(summary["Frames"]) * int(summary.get("Channels", 1))
-    return 0 if file.is_ome else int((file.imagej_metadata or {}).get("images", 0))
 
 
 def _axes_survive_damage(file: tifffile.TiffFile, series: tifffile.TiffPageSeries) -> bool:

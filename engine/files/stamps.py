@@ -21,10 +21,16 @@ def unbunched(stamps: np.ndarray, interval: float | None = None) -> np.ndarray:
         return stamps
     # The camera's pace: the wait from one bunch's end to the next one's, over the frames it brings.
     ends = np.flatnonzero(np.append(waits, True))
-    pace = float(np.median(np.diff(stamps[ends]) / np.diff(ends)))
+    sizes, spans = np.diff(ends, prepend=-1), np.diff(stamps[ends])
+    pace = float(np.median(spans / sizes[1:]))
     stated = interval is not None and abs(pace / interval - 1) < 0.25
-    if not stated and (len(ends) < 3 or np.median(np.diff(ends)) > _LARGEST_BUFFER):
+    if not stated and (len(ends) < 3 or np.median(sizes) > _LARGEST_BUFFER):
         return stamps  # a fast movie with pauses
+    if 2 * _spread(spans / sizes[:-1]) + 0.05 < _spread(spans / sizes[1:]):
+        # The waits match the bunches before them: each has its first frame's time, not its last's.
+        backwards = -stamps[::-1]
+        mended = unbunched(backwards, interval)
+        return stamps if mended is backwards else -mended[::-1]
     if not stated:
         waits |= steps > min(pace / 4, _HANDOVER)
     if waits.all():
@@ -37,3 +43,8 @@ def unbunched(stamps: np.ndarray, interval: float | None = None) -> np.ndarray:
     if sizes[-1] < sizes[-2] and spans[-1] < (sizes[-2] + 0.5) * pace:  # a part-filled last buffer
         times[-sizes[-1] :] = stamps[ends[-2]] + sizes[-1] * spacings[-1]
     return times - (np.repeat(ends, sizes) - np.arange(len(stamps))) * np.repeat(spacings, sizes)
+
+
+def _spread(paces: np.ndarray) -> float:
+    """Relative, and blind to a few gaps."""
+    return float(np.median(np.abs(paces / np.median(paces) - 1)))

@@ -28,7 +28,7 @@ def assert_holds(data, movie, positions):
 
 
 @seeded
-@given(st.permutations([30, 90, 200, 400]), st.integers(2, 4), st.integers(20, 150))
+@given(st.permutations([30, 90, 200, 400]), st.integers(2, 4), st.integers(32, 150))
 def test_lasers_are_separated_by_their_brightness(levels, period, count):
     movie = film(np.resize(levels[:period], count) * np.linspace(1, 0.7, count))
     data = extract(movie, XY, offset=100, frame_interval=0.1)
@@ -62,6 +62,7 @@ def test_a_split_view_whose_halves_take_turns():
     [
         (np.delete(np.resize([200, 50], 200), 120), "but not near frame 12"),
         (np.append([200] * 60, np.resize([200, 50], 100)), "but not near frame 1:"),
+        (np.resize([200, 50], 10), "every 2 frames: give --stride 2"),
         (np.resize([200, 188], 200), "every 2 frames: give --stride 2"),
         (np.resize([200] + [50] * 9, 200), "every 10 frames"),
         (np.resize([200] * 5 + [50] * 5, 200), "every 10 frames"),
@@ -145,6 +146,13 @@ def test_bunches_are_spread_and_a_real_gap_stays(size, spare, handover, stated):
 def test_real_bursts_pauses_and_jitter_are_left_alone(steps, interval):
     times = np.cumsum(steps * 5)
     assert unbunched(times, interval) is times
+
+
+@pytest.mark.parametrize("stamped", ["first", "last"])
+def test_bunches_of_uneven_size(stamped):
+    sizes = np.random.default_rng(0).integers(2, 12, 30)
+    frames = sizes.cumsum() - (sizes if stamped == "first" else 1)
+    assert np.diff(unbunched(np.repeat(frames / 10, sizes))) == approx(0.1)
 
 
 def test_bunched_stamps_in_movies(tmp_path):

@@ -133,6 +133,8 @@ def test_micro_manager_parts_are_found_whatever_their_names(names):
         write_micro_manager(Path(name), planes, Frames=6, Channels=2, Prefix="old", StartTime=start)
     for name in names:
         assert assert_reads(name, TWO)[0].times == approx(np.arange(6) / 10)
+    Path(names[0]).write_bytes(Path(names[0]).read_bytes()[:-128])
+    assert_refused(names[0], "lost its index.*--axes")
 
 
 @pytest.mark.parametrize("tagged", [False, True])
