@@ -31,7 +31,7 @@ class Listing:
     name: str
     columns: dict[str, np.ndarray]  # x, y, and perhaps picked_at or any of `_OPTIONAL`
     program: str | None = None
-    unit: str | None = "px"  # None for that of the movie's calibration, as ImageJ showed it
+    unit: str | None = "px"  # if None, a program used the movie's unit, and a person pixels
     origin: float = 0  # where the first pixel's centre is, in pixels
     first_frame: int | None = None  # None for 0 if there is a frame 0, else 1
     calibrated: bool = False  # known not to be in pixels
@@ -40,7 +40,7 @@ class Listing:
         """(row, 2): column and row from 0, with pixel centres on the integers."""
         size = stated.pixel_size or (movie.scale and movie.scale.pixel)
         shown = movie.scale.unit if movie.scale else "um" if size or self.calibrated else "px"
-        unit = units.symbol(stated.unit or self.unit or shown)
+        unit = units.symbol(stated.unit or self.unit or (shown if self.program else "px"))
         origin = self.origin if stated.origin is None else stated.origin
         xy = np.stack([self.columns["x"], self.columns["y"]], -1)
         how = "pixels"
@@ -59,6 +59,14 @@ class Listing:
                     f"read in {how}, {self.name} reaches outside the field: "
                     "give --aoi-unit and --pixel-size"
                 )
+        # Microns, taken for pixels, crowd into the top left corner.
+        doubted = unit == "px" and not (stated.unit or self.unit) and (size or self.program)
+        corner = np.multiply(movie.shape[::-1], min(size or 0.5, 0.5))
+        if doubted and len(xy) > 2 and (xy < corner).all():
+            raise InputError(
+                f"the places in {self.name} all lie near the top left corner, as microns would: "
+                "give --aoi-unit px, or --aoi-unit um and --pixel-size"
+            )
         if self.program not in (None, "imscroll") or unit != "px":
             whose = f" as {self.program}'s," if self.program else ""
             notes.append(f"{self.name} was read{whose} in {how}, with its origin at {origin:g}")
@@ -85,9 +93,9 @@ def read_listing(source: Any, imscroll_axes: str | None) -> Listing:
         return Listing(name, found.values, "ThunderSTORM", found.unit or "px", 0.5, 1)
     # ImageJ heads its row numbers with a space, and measures more than places.
     marks = len(_IMAGEJ.intersection(found.headings)) + (found.headings[:1] == [""])
-    if {"X", "XM"} & set(found.headings) and (marks > 1 or re.match(r" [,;\t]", found.header)):
+    if re.match(r" [,;\t]", found.header) or (marks > 1 and {"X", "XM"} & set(found.headings)):
         return _imagej_results(source, name, found)
-    return Listing(name, found.values, unit=found.unit or "px")
+    return Listing(name, found.values, unit=found.unit)
 
 
 def _imagej_results(source: Any, name: str, found: Columns) -> Listing:

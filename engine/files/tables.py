@@ -25,6 +25,7 @@ _SEPARATORS = ",;\t| "
 _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.ASCII)
 _COMMENT = re.compile(r"#(?!n/a$|[a-z/0]+[!?]$)")  # but not a spreadsheet's #DIV/0!
+_SUMMARIES = {"total", "sum", "mean", "average", "sd", "min", "max"}  # as in ImageJ's Summarize
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 reads in two ways
 _HEADINGS = {
     "value": ("values", "sample", "samples", "intensity", "offset", "offset_samples"),
@@ -166,7 +167,7 @@ def _rows(
             if sum(is_number(piece.strip(' "')) for piece in pieces) >= len(required):
                 raise InputError(f"line {line} opens a quote that takes in the rows below it")
         row += [""] * (width - len(row))
-        if not any(row) or _is_comment(row, required):
+        if not any(row) or _is_comment(row, required) or _SUMMARIES.intersection(row[:2]):
             continue
         if any(row[width:]):
             raise InputError(f"line {line} has {len(row)} cells, but the header has {width}")

@@ -61,6 +61,7 @@ def table(header, row, places=PLACES):
         (table("x_um,y_um,x_px,y_px", "1,1,{x},{y}"), None, {}),
         (table("x,y\num,um", "{x},{y}", PLACES / 4), 0.25, {}),
         (table("x,y", "{x},{y}", (PLACES + 1) / 4), 0.25, {"aoi_unit": "um", "aoi_origin": 1}),
+        (table(" ,Label,X,Y", "{n},,{x},{y}") + "\n4,Mean,30,19\n5,Max,40,25", None, {}),
         (table("aoi,x,y", "#{n},{x},{y}"), None, {}),
     ],
 )
@@ -76,6 +77,8 @@ def test_units_and_origins(listed, text, microns, options, encoding):
         (table(TRACKMATE + ",,(micron),(micron),", "a,{n},{x},{y},0"), None, "--pixel-size"),
         (table(" ,Area,X,Y", "{n},0.36,{x},{y}"), None, "--pixel-size"),
         (table(" ,Area,X,Y", "{n},9,{x},{y}"), 0.7, "--aoi-unit"),
+        (table(" ,X,Y", "{n},{x},{y}", PLACES / 2 + 0.25), None, "corner.*--aoi-unit"),
+        (table("x,y", "{x},{y}", PLACES / 2), 0.5, "corner.*--aoi-unit"),
         (table("x [um],y [px]", "{x},{y}"), 0.2, "different units"),
         (table("", "{n} 1 {x} {y} 1.3 900"), None, "not imscroll's"),
         (table("", "{x} {y} 14 14 {x} {n}"), None, "not imscroll's"),
