@@ -25,7 +25,7 @@ from spotfuse.files import write_tapqir_data
 from spotfuse.files.tables import read_offset
 from spotfuse.files.tapqir_data import tapqir_order
 from spotfuse.inference.device import choose_device
-from spotfuse.model.settings import choose_priors
+from spotfuse.model.settings import Settings
 
 # Images in a batch, by device. Each side is timed at the best of its sizes.
 BATCHES = {
@@ -40,9 +40,9 @@ ELBO_AGREEMENT, CALL_AGREEMENT = 0.01, 0.99
 
 def measure_spotfuse(data, device):
     """Images per second of each piece, and the whole fit."""
-    spotfuse.fit(some_images(data, 5_000), device)  # compiles
+    spotfuse.fit(some_images(data, 5_000), device, model="cosmos")  # compiles
     started = time.perf_counter()
-    fit = spotfuse.fit(data, device)
+    fit = spotfuse.fit(data, device, model="cosmos")
     fit_seconds = time.perf_counter() - started
     rule = data.offset.compress(data.images, float(fit.posterior["gain"]))
 
@@ -75,7 +75,7 @@ def check_agreement(python, data, device, folder, priors):
     """Fit a part of the data, and have Tapqir evaluate the result with its own code."""
     write_tapqir_data(some_images(data, BATCHES["agreement"][device][0]), folder / "part.tpqr")
     part = spotfuse.load(folder / "part.tpqr")  # with the offset as Tapqir needs it
-    fit = spotfuse.fit(part, device, priors=priors)
+    fit = spotfuse.fit(part, device, priors=priors, model="cosmos")
     np.savez(folder / "guide.npz", **tapqir_guide(fit.posterior))
     whole = tapqir.Setting(True, *part.shape[:2])
     options = {"steps": (), "guide": folder / "guide.npz", "guide_setting": whole, "priors": priors}
@@ -199,7 +199,7 @@ def compare(options):
         raise ValueError("this GPU cannot run the Triton kernels")
     offset = read_offset(options.offset)
     data = spotfuse.load(options.data) if options.data else workloads.set_a(offset=offset)
-    priors = asdict(choose_priors(None, data.priors))
+    priors = Settings.choose(data.priors, model="cosmos").priors
     python = environment.prepare(options.environment, options.wheels)
     _, ours = measure_spotfuse(data, device)
     torch.cuda.empty_cache()

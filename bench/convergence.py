@@ -54,9 +54,9 @@ class Convergence(Study):
         )
 
     def _tenfold(self, name: str, data: Dataset, most_passes: float, limit: float) -> list[Any]:
-        fits = [self.fit(data, seed) for seed in range(SEEDS)]
+        fits = [self.fit(data, seed, model="cosmos") for seed in range(SEEDS)]
         passes = max(fit.passes for fit in fits)
-        longer = self.fit(data, SEEDS, passes=10 * passes)
+        longer = self.fit(data, SEEDS, passes=10 * passes, model="cosmos")
         changes = [change(fit, longer) for fit in fits]
         gained, calls = max(each.elbo for each in changes), max(each.calls for each in changes)
         move, furthest = max((each.moves[name], name) for each in changes for name in GLOBALS)
@@ -84,7 +84,7 @@ class Convergence(Study):
     def crowded(self) -> str:
         rows, settings = [], {"aois": 40, "frames": self.frames, "lamda": 1, "pi": 0.167}
         for seed in range(3):
-            fit = self.fit(self.simulate(seed, **settings), seed)
+            fit = self.fit(self.simulate(seed, **settings), seed, model="cosmos")
             mcc = scores(fit)["mcc"]
             rows.append([seed, fit.passes, f"{mcc:.4f}", 0.955, verdict(mcc >= 0.955)])
         title = f"Crowded images: lamda 1, pi 0.167, {40 * self.frames:,} on-target images"
@@ -101,7 +101,7 @@ class Convergence(Study):
         rows = []
         for seed, (name, settings) in enumerate(cases.items()):
             data = self.simulate(seed, **{"frames": self.frames} | settings)
-            fit = self.fit(data, seed)
+            fit = self.fit(data, seed, model="cosmos")
             error = float(fit.posterior["gain"] / data.truth["gain"]) - 1
             mcc = f"{scores(fit)['mcc']:.3f}" if data.labels.size > 1 else ""
             met = verdict(fit.converged and is_finite(fit))

@@ -37,7 +37,10 @@ class DimSpots(Study):
         frames = 100 if self.quick else 500
         movies = {seed: self.simulate(seed, frames=frames, **settings) for seed in seeds}
         return [
-            [self.fit(data, seed, height_prior=prior) for seed, data in movies.items()]
+            [
+                self.fit(data, seed, height_prior=prior, model="cosmos")
+                for seed, data in movies.items()
+            ]
             for prior in PRIORS
         ]
 

@@ -32,6 +32,7 @@ INSTRUCTIONS_PER_CLOCK, SPECIAL_PER_CLOCK = 128, 16  # of one multiprocessor, ov
 SANITIZED = """
 import spotfuse, spotfuse.inference.passes, bench.workloads as w
 spotfuse.inference.passes.Replayed.__call__ = lambda self: self.function()
+spotfuse.fit(w.set_a(aois=3, controls=2, frames=37), "cuda", passes=24, model="cosmos")
 spotfuse.fit(w.set_a(aois=3, controls=2, frames=37), "cuda", passes=24)
 data = w.set_a(aois=1, controls=1, frames=19)
 w.likelihood(data, "cuda", data.offset)(), w.likelihood(data, "cuda", data.offset.with_nodes(6))()
@@ -39,7 +40,7 @@ w.likelihood(data, "cuda", data.offset)(), w.likelihood(data, "cuda", data.offse
 FIRST_FIT = """
 import time, spotfuse, bench.workloads as w
 data, started = w.set_a(aois=50, controls=50), time.perf_counter()
-spotfuse.fit(data, "cuda")
+spotfuse.fit(data, "cuda", model="cosmos")
 print(time.perf_counter() - started)
 """
 
@@ -100,10 +101,13 @@ def steps():
 def fits():
     data = set_a(device="cuda")
     on_host = spotfuse.Dataset(data.images.cpu(), data.xy.cpu(), data.on_target.cpu(), data.offset)
-    whole = seconds(lambda: spotfuse.fit(on_host, "cuda"), "cuda", warm_up=1)
+    whole = seconds(lambda: spotfuse.fit(on_host, "cuda", model="cosmos"), "cuda", warm_up=1)
     yield "`fit`, set A, warm, from host memory", f"{whole:.2f} s", "3 s", whole <= 3
+    adaptive = seconds(lambda: spotfuse.fit(on_host, "cuda"), "cuda", warm_up=1)
+    yield "the same with the adaptive model", f"{adaptive:.2f} s", "", True
     gpu, cpu = (
-        spotfuse.fit(workloads.some_images(on_host, 80_000), where) for where in ("cuda", "cpu")
+        spotfuse.fit(workloads.some_images(on_host, 80_000), where, model="cosmos")
+        for where in ("cuda", "cpu")
     )
     gap = abs(gpu.elbo - cpu.elbo) / gpu.posterior.attrs["images"]
     equal = float(
@@ -117,7 +121,7 @@ def large():
     data = set_a(aois=24_450, controls=38_850, device="cuda")
     torch.cuda.reset_peak_memory_stats()
     started = time.perf_counter()
-    fit = spotfuse.fit(data, "cuda")
+    fit = spotfuse.fit(data, "cuda", model="cosmos")
     elapsed, each = time.perf_counter() - started, torch.cuda.max_memory_allocated() / count(data)
     result = f"{each:.0f} bytes each, {elapsed:.0f} s, {fit.passes} passes"
     yield f"{count(data) / 1e6:.0f} M images", result, "1,000 bytes", each <= 1000 and fit.converged

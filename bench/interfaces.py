@@ -27,6 +27,7 @@ COMMANDS = {
     "extract": "extract movie.tif --aois aois.csv --offset-box 0 0 20 --out cut.nc",
     "info": "info data.nc",
     "fit": "fit data.nc --out fit",
+    "fit, cosmos": "fit data.nc --out cosmos --model cosmos",
     "show": "show fit --aoi 2 --out aoi.png",
     "kinetics": "kinetics fit",
     "export": "export fit --out exported",
@@ -38,6 +39,7 @@ FUNCTIONS = {
     "save": "spotfuse.save(data, 'copy.nc', overwrite=True)",
     "prepare": "spotfuse.prepare(data)",
     "fit": "fit = spotfuse.fit(data)",
+    "fit, cosmos": "spotfuse.fit(data, model='cosmos')",
     "Fit.summary": "fit.summary()",
     "Fit.at_level": "fit.at_level(0.68)",
     "Fit.save": "fit.save('saved', data, overwrite=True)",
@@ -102,7 +104,7 @@ def time_compiling():
             shape = f"--aois 1 --controls 1 --frames 16 --side {side} --offset camera"
             command(f"simulate --out {side}.nc --background 280 {shape}", folder)
             caches = dict.fromkeys(("NUMBA_CACHE_DIR", "TRITON_CACHE_DIR"), f"{folder}/cache{side}")
-            fit = f"fit {side}.nc --out fit -k {spots} --passes 12 --overwrite"
+            fit = f"fit {side}.nc --out fit --model cosmos -k {spots} --passes 12 --overwrite"
             first, later = (command(fit, folder, **caches) for _ in range(2))
             compiling = f"compiling on first use, K = {spots}, P = {side}"
             print(f"| {compiling} | {first - later:.1f} | {target} |")

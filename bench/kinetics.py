@@ -78,14 +78,14 @@ class Kinetics(Study):
                 f"{true:.4f} | {value:.4f} ({error:+.1%})"
                 for true, value, error in zip(realised, found, errors, strict=True)
             ]
-            met = verdict(np.abs(errors).max() <= 0.1 and smoothed > paper_mcc)
+            met = verdict(np.abs(errors).max() <= 0.05 and smoothed > paper_mcc)
             scores = f"{alone:.4f} | {smoothed:.4f} | {paper_mcc:.4f}"
             rows.append([kon, lamda, *rates, f"{paper_koff:.4f}", scores, met])
         return table(
             f"Rates on {aois} + {aois} AOIs x {frames} frames. "
-            "Target: within 10% of the realised rates, and MCC above the paper's",
+            "Target: within 5% of the realised rates, and MCC above the paper's",
             "true kon | lamda | realised kon | kon | realised koff | koff | paper's koff"
-            " | MCC, single frames | MCC | paper's MCC | met",
+            " | MCC of the fit | MCC | paper's MCC | met",
             rows,
         )
 

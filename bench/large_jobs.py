@@ -22,6 +22,7 @@ from spotfuse.inference.checkpoint import Checkpoints
 from spotfuse.inference.ranks import Ranks
 
 FRAMES = 1000
+FIT = "spotfuse", "fit", "--model", "cosmos", "-q"
 # Assumed for the estimates: a small all-reduce within one machine, and across machines.
 ALL_REDUCE_SECONDS = {8: 30e-6, 64: 150e-6}
 
@@ -43,13 +44,13 @@ def python(*words: object, **environment: str) -> None:
 
 
 def many_data_sets(folder: Path, count: int, device: str) -> None:
-    spotfuse.fit(spotfuse.simulate(), device)
+    spotfuse.fit(spotfuse.simulate(), device, model="cosmos")
     paths, warm = [folder / f"set{seed}.nc" for seed in range(count)], 0.0
     for seed, path in enumerate(paths):
         data = spotfuse.simulate(seed=seed)
         spotfuse.save(data, path)
-        warm += timed(spotfuse.fit, data, device)
-    batch = timed(python, "spotfuse", "fit", *paths, "--out", folder / "many", f"--{device}", "-q")
+        warm += timed(spotfuse.fit, data, device, model="cosmos")
+    batch = timed(python, *FIT, *paths, "--out", folder / "many", f"--{device}")
     figure = f"{batch / warm:.2f} x: {batch:.1f} s, against {warm:.1f} s of warm fits"
     show(f"{count} data sets of 5,000 images, {device}", figure, "<= 1.3", batch <= 1.3 * warm)
 
@@ -59,9 +60,9 @@ def one_rank(path: Path) -> None:
     distributed.init_process_group("gloo")
     ranks = Ranks(sharded=True)
     shard = load_shard(path, [], ranks)
-    spotfuse.fit(shard.select(slice(1)), "cpu", passes=12)
+    spotfuse.fit(shard.select(slice(1)), "cpu", passes=12, model="cosmos")
     ranks.share(None)
-    seconds = timed(spotfuse.fit, shard, "cpu", sharded=True)
+    seconds = timed(spotfuse.fit, shard, "cpu", model="cosmos", sharded=True)
     if ranks.rank == 0:
         path.with_suffix(".seconds").write_text(str(seconds))
     distributed.destroy_process_group()
@@ -81,7 +82,7 @@ def two_ranks(folder: Path, data: spotfuse.Dataset) -> None:
     for ranks in (1, 2):
         torchrun(ranks, "bench.large_jobs", "--rank-of", path)
         fits.append(float(path.with_suffix(".seconds").read_text()))
-        line = "spotfuse", "fit", path, "--out", folder / f"ranks{ranks}", "--cpu", "-q"
+        line = *FIT, path, "--out", folder / f"ranks{ranks}", "--cpu"
         commands.append(timed(torchrun, ranks, *line))
     warm, whole = (f"{a / b:.2f} x: {b:.1f} s, against {a:.1f} s" for a, b in (fits, commands))
     name = f"2 ranks against 1, {data.shape[0] * FRAMES:,} images"
@@ -92,16 +93,18 @@ def two_ranks(folder: Path, data: spotfuse.Dataset) -> None:
 def checkpoints(folder: Path, data: spotfuse.Dataset, device: str) -> None:
     """Timed directly, since the difference between two fits is mostly noise."""
     writes, write = [], Checkpoints.write
-    spotfuse.fit(data, device, passes=2)
+    spotfuse.fit(data, device, passes=2, model="cosmos")
     with mock.patch.object(Checkpoints, "write", lambda *a: writes.append(timed(write, *a))):
-        seconds = timed(spotfuse.fit, data, device, checkpoint=folder / "checkpoint")
+        seconds = timed(
+            spotfuse.fit, data, device, model="cosmos", checkpoint=folder / "checkpoint"
+        )
     share = sum(writes) / seconds
     figure = f"{share:.1%}: {len(writes)} writes in {sum(writes):.2f} s, of {seconds:.1f} s"
     show(f"Checkpoints, {device}", figure, "< 5%", share < 0.05)
 
 
 def traffic(device: str) -> None:
-    fitter, sizes = spotfuse.Fitter(spotfuse.simulate(), device), []
+    fitter, sizes = spotfuse.Fitter(spotfuse.simulate(), device, model="cosmos"), []
     with mock.patch.object(
         fitter.workload.ranks, "add_up", lambda tensor: sizes.append(tensor.nbytes)
     ):

@@ -21,7 +21,7 @@ def peak(): return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/st
 imported = peak()
 data = spotfuse.load(sys.argv[1])
 started = time.perf_counter()
-fit = spotfuse.fit(data, "cpu")
+fit = spotfuse.fit(data, "cpu", model="cosmos")
 seconds = time.perf_counter() - started
 print(json.dumps({"seconds": seconds, "bytes": peak() - imported, "passes": fit.passes}))
 """
@@ -43,7 +43,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--times", type=int, default=10)
     times = parser.parse_args().times
-    spotfuse.fit(set_a(aois=5, controls=5), "cpu")  # compiles
+    spotfuse.fit(set_a(aois=5, controls=5), "cpu", model="cosmos")  # compiles
     print("| images | passes | seconds | bytes per image above the import's |\n|--:|--:|--:|--:|")
     runs = []
     for size in (1, times):

@@ -50,7 +50,7 @@ def seconds(work, device, budget=1.0, warm_up=2):
 
 def fit_step(data, device, exact=False, **options):
     """One pass of the fit loop as a callable: Pyro, the kernels and the optimiser."""
-    fitter = spotfuse.Fitter(data, device, passes=10**6, **options)
+    fitter = spotfuse.Fitter(data, device, passes=10**6, model="cosmos", **options)
     fitter.loop.schedule.proposes = lambda done: False  # `fit`'s time includes them
     if exact:
         rule = fitter.model.rule

@@ -56,7 +56,7 @@ def tapqir_guide():
 def against_tapqir(device: str | torch.device, seed: int, draws: int = 64) -> dict[str, float]:
     """Our fit of the data set that Tapqir fitted, beside its fit."""
     data, theirs = tapqir_data(), tapqir_arrays()
-    fitter = Fitter(data, device, seed)
+    fitter = Fitter(data, device, seed, model="cosmos")
     while not fitter.done:
         fitter.step()
     fit = fitter.result()

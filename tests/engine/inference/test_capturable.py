@@ -26,7 +26,7 @@ class Operations(TorchDispatchMode):
 @pytest.mark.parametrize("height_prior", ["paper", "learned"])
 def test_a_pass_neither_reads_nor_sends_values(height_prior):
     data = spotfuse.simulate(aois=2, controls=1, frames=8, channels=2)
-    fitter = spotfuse.Fitter(data, "cpu", height_prior=height_prior)
+    fitter = spotfuse.Fitter(data, "cpu", height_prior=height_prior, model="cosmos")
     fitter.step()
     with Operations() as seen:
         fitter.step()
@@ -36,14 +36,14 @@ def test_a_pass_neither_reads_nor_sends_values(height_prior):
 
 def test_a_fit_needs_one_build_of_the_elbo_kernel(device, monkeypatch):
     monkeypatch.setattr(elbo_kernel, "_compiled", {})
-    spotfuse.fit(spotfuse.simulate(aois=2, controls=1, frames=8), device, passes=24)
+    spotfuse.fit(spotfuse.simulate(aois=2, controls=1, frames=8), device, passes=24, model="cosmos")
     assert len(elbo_kernel._compiled) == 1
 
 
 @pytest.mark.gpu
 def test_graph_replay_gives_the_bits_of_plain_steps(monkeypatch):
     data = spotfuse.simulate(frames=100, offset=camera_offset(), background=280, height=1700)
-    replayed = spotfuse.Fitter(data, "cuda", passes=40)
+    replayed = spotfuse.Fitter(data, "cuda", passes=40, model="cosmos")
     for _ in range(3):
         replayed.step()
     torch.cuda.set_sync_debug_mode("error")
@@ -54,6 +54,6 @@ def test_graph_replay_gives_the_bits_of_plain_steps(monkeypatch):
     while not replayed.done:
         replayed.step()
     monkeypatch.setattr("spotfuse.inference.passes.Replayed.__call__", lambda self: self.function())
-    plain = spotfuse.fit(data, "cuda", passes=40)
+    plain = spotfuse.fit(data, "cuda", passes=40, model="cosmos")
     assert replayed.result().posterior["log_odds"].equals(plain.posterior["log_odds"])
     assert replayed.result().elbo == plain.elbo

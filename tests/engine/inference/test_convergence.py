@@ -18,9 +18,9 @@ def test_does_better_than_tapqir_on_its_own_fit(device):
 
 def test_ten_times_the_passes_change_nothing():
     data = spotfuse.simulate(aois=4, controls=1, frames=300, seed=1)
-    fit = spotfuse.fit(data, "cpu")
+    fit = spotfuse.fit(data, "cpu", model="cosmos")
     assert fit.converged and fit.passes <= 200
-    found = change(fit, spotfuse.fit(data, "cpu", 1, passes=10 * fit.passes))
+    found = change(fit, spotfuse.fit(data, "cpu", 1, passes=10 * fit.passes, model="cosmos"))
     assert found.elbo < 0.05
     assert max(found.moves.values()) <= 1
     assert found.calls < 0.005
@@ -28,7 +28,7 @@ def test_ten_times_the_passes_change_nothing():
 
 def test_resolves_crowded_images():
     data = spotfuse.simulate(aois=40, lamda=1, pi=0.167, seed=2)
-    assert scores(spotfuse.fit(data, "cpu"))["mcc"] >= 0.955
+    assert scores(spotfuse.fit(data, "cpu", model="cosmos"))["mcc"] >= 0.955
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_resolves_crowded_images():
 )
 def test_converges_with_no_tuning(settings):
     data = spotfuse.simulate(**{"frames": 100, "seed": 3} | settings)
-    fit = spotfuse.fit(data, "cpu")
+    fit = spotfuse.fit(data, "cpu", model="cosmos")
     assert fit.converged and is_finite(fit)
     assert float(fit.posterior["gain"]) == pytest.approx(float(data.truth["gain"]), rel=0.02)
     assert float(abs(fit.posterior["background"] / data.truth["background"] - 1).mean()) < 0.02
@@ -53,7 +53,9 @@ def test_converges_with_no_tuning(settings):
 
 
 def test_one_image_is_enough():
-    fit = spotfuse.fit(spotfuse.simulate(aois=1, controls=0, frames=1, pi=1, lamda=0), "cpu")
+    fit = spotfuse.fit(
+        spotfuse.simulate(aois=1, controls=0, frames=1, pi=1, lamda=0), "cpu", model="cosmos"
+    )
     assert fit.converged and is_finite(fit)
     assert fit.posterior["call"].item() == 1
     _, lower, upper = interval(fit, "gain")
@@ -66,17 +68,17 @@ def test_at_max_passes_it_cools_down_and_says_that_it_has_not_converged():
     def note(fitter):
         cooling.append(fitter.passes >= fitter.loop.schedule.cool_from)
 
-    fit = spotfuse.fit(data, "cpu", max_passes=40, callback=note)
+    fit = spotfuse.fit(data, "cpu", max_passes=40, callback=note, model="cosmos")
     assert fit.passes == len(cooling) == 40
     assert not cooling[0] and all(cooling[-10:])
     assert not fit.converged and "NOT converged" in repr(fit)
-    assert 0 < elbo_per_image(spotfuse.fit(data, "cpu")) - elbo_per_image(fit) < 0.5
+    assert 0 < elbo_per_image(spotfuse.fit(data, "cpu", model="cosmos")) - elbo_per_image(fit) < 0.5
 
 
 def test_runs_exactly_the_passes_asked_for():
     data, elbos = spotfuse.simulate(aois=2, controls=1, frames=50, seed=5), []
     for passes in (1, 2, 3, 9, 10, 11, 23, 101):
-        fit = spotfuse.fit(data, "cpu", passes=passes)
+        fit = spotfuse.fit(data, "cpu", passes=passes, model="cosmos")
         assert fit.passes == fit.posterior.sizes["step"] == passes
         assert is_finite(fit) and not fit.converged
         elbos.append(fit.elbo)

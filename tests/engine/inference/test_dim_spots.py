@@ -9,12 +9,17 @@ from harness.scores import is_finite, scores
 
 
 def learned_fit(device="cpu", **settings):
-    return spotfuse.fit(spotfuse.simulate(**settings), device, height_prior="learned")
+    return spotfuse.fit(
+        spotfuse.simulate(**settings), device, height_prior="learned", model="cosmos"
+    )
 
 
 def mcc_of_both(**settings):
     data = spotfuse.simulate(pi=0.167, **settings)
-    return [scores(spotfuse.fit(data, "cpu", height_prior=prior))["mcc"] for prior in PRIORS]
+    return [
+        scores(spotfuse.fit(data, "cpu", height_prior=prior, model="cosmos"))["mcc"]
+        for prior in PRIORS
+    ]
 
 
 def test_finds_spots_that_the_papers_prior_rejects():
@@ -47,7 +52,7 @@ def test_the_shape_stays_bounded_when_all_heights_are_equal():
 @pytest.mark.parametrize("lamda", [0, 0.15])
 def test_does_not_turn_noise_into_spots(lamda):
     data = spotfuse.simulate(frames=200, pi=0, lamda=lamda, seed=5)
-    fit = spotfuse.fit(data, "cpu", height_prior="learned")
+    fit = spotfuse.fit(data, "cpu", height_prior="learned", model="cosmos")
     assert fit.converged and is_finite(fit)
     assert scores(fit)["false_positives"] <= 1
     empty = data.truth["m"].values.sum(-1) == 0

@@ -18,7 +18,7 @@ def movie():
 
 @cache
 def usual_fit():
-    return spotfuse.fit(movie(), "cpu")
+    return spotfuse.fit(movie(), "cpu", model="cosmos")
 
 
 def altered(rows=slice(None), **changes):
@@ -44,7 +44,7 @@ def assert_same_answer(first, second, calls=0.005):
 
 def test_recovers_the_truth_at_the_papers_defaults(device):
     data = spotfuse.simulate(aois=20, seed=1)  # enough calls for MCC to vary by only 0.002
-    fit = spotfuse.fit(data, device)
+    fit = spotfuse.fit(data, device, model="cosmos")
     assert fit.converged and fit.passes <= 200
     assert fit.posterior.attrs["backend"].startswith("triton" if device.type == "cuda" else "numba")
     assert is_finite(fit)
@@ -62,7 +62,9 @@ def test_recovers_the_truth_at_the_papers_defaults(device):
 @pytest.mark.gpu
 def test_gpu_and_cpu_fits_agree():
     data = spotfuse.simulate(aois=20, seed=2)
-    found = change(spotfuse.fit(data, "cpu"), spotfuse.fit(data, "cuda"))
+    found = change(
+        spotfuse.fit(data, "cpu", model="cosmos"), spotfuse.fit(data, "cuda", model="cosmos")
+    )
     assert abs(found.elbo) < 0.01
     assert found.calls <= 0.002
     assert max(found.moves.values()) < 1
@@ -71,7 +73,7 @@ def test_gpu_and_cpu_fits_agree():
 def test_faulty_pixels_and_a_blank_frame_change_nothing_else():
     images = movie().images.numpy().copy()
     images[0, :, 0, 2, 11], images[1, :, 0, 10, 3], images[:, 70] = 0, 65535, 0
-    clean, faulty = usual_fit(), spotfuse.fit(altered(images=images), "cpu")
+    clean, faulty = usual_fit(), spotfuse.fit(altered(images=images), "cpu", model="cosmos")
     assert max(change(clean, faulty).moves.values()) < 0.3
     calls = [fit.posterior["call"].values for fit in (clean, faulty)]
     assert np.isnan(calls[1][:, 70]).all()
@@ -86,7 +88,7 @@ def test_one_seed_gives_the_same_bits_on_any_number_of_threads():
     try:
         for count in (1, 2, 3):
             torch.set_num_threads(count)
-            posteriors.append(spotfuse.fit(data, "cpu", 5, passes=24).posterior)
+            posteriors.append(spotfuse.fit(data, "cpu", 5, passes=24, model="cosmos").posterior)
     finally:
         torch.set_num_threads(threads)
     first, *others = posteriors
@@ -97,7 +99,9 @@ def test_one_seed_gives_the_same_bits_on_any_number_of_threads():
 
 
 def test_the_seed_decides_the_noise():
-    first, again, other = (spotfuse.fit(movie(), "cpu", seed, passes=6) for seed in (1, 1, 2))
+    first, again, other = (
+        spotfuse.fit(movie(), "cpu", seed, passes=6, model="cosmos") for seed in (1, 1, 2)
+    )
     assert first.posterior.equals(again.posterior)
     assert first.elbo == again.elbo != other.elbo
 
@@ -113,8 +117,8 @@ def test_the_site_by_site_program_finds_the_same_posterior():
 def test_a_masked_aoi_is_as_good_as_absent():
     images = movie().images.numpy().copy()
     images[5] = np.random.default_rng(0).integers(100, 30000, images[5].shape)
-    masked = spotfuse.fit(altered(images=images, mask=np.arange(6) < 5), "cpu")
-    absent = spotfuse.fit(altered(slice(5)), "cpu")
+    masked = spotfuse.fit(altered(images=images, mask=np.arange(6) < 5), "cpu", model="cosmos")
+    absent = spotfuse.fit(altered(slice(5)), "cpu", model="cosmos")
     for name in ("p_specific", "call", "height", "background", "background_mean"):
         assert masked.posterior[name][5].isnull().all()
     assert masked.posterior.attrs["images"] == 1000
@@ -123,7 +127,7 @@ def test_a_masked_aoi_is_as_good_as_absent():
 
 
 def test_aois_may_come_in_any_order():
-    fit = spotfuse.fit(altered([4, 2, 0, 5, 3, 1]), "cpu")
+    fit = spotfuse.fit(altered([4, 2, 0, 5, 3, 1]), "cpu", model="cosmos")
     assert fit.posterior["aoi"].values.tolist() == [5, 3, 1, 6, 4, 2]
     assert elbo_per_image(fit) == pytest.approx(elbo_per_image(usual_fit()), abs=0.02)
     assert_same_answer(usual_fit(), Fit(fit.posterior.sortby("aoi")))
@@ -131,7 +135,7 @@ def test_aois_may_come_in_any_order():
 
 def test_controls_are_optional():
     data = spotfuse.simulate(controls=0, frames=300, seed=4)
-    fit = spotfuse.fit(data, "cpu")
+    fit = spotfuse.fit(data, "cpu", model="cosmos")
     assert_recovers(fit, data)
     assert scores(fit)["mcc"] > 0.97
 
@@ -139,7 +143,7 @@ def test_controls_are_optional():
 def test_each_channel_has_its_own_pi_lamda_and_background():
     settings = {"pi": [0.05, 0.5], "lamda": [0.4, 0.03], "background": [100, 400]}
     data = spotfuse.simulate(frames=150, channels=2, seed=5, **settings)
-    fit = spotfuse.fit(data, "cpu")
+    fit = spotfuse.fit(data, "cpu", model="cosmos")
     assert_recovers(fit, data)
     np.testing.assert_allclose(fit.posterior["background_mean"], [[100, 400]] * 10, rtol=0.01)
     assert scores(fit)["mcc"] > 0.97
@@ -147,7 +151,7 @@ def test_each_channel_has_its_own_pi_lamda_and_background():
 
 def test_the_elbos_standard_error_is_small_and_honest():
     """Only the seed of the final draws differs, so the ELBOs scatter by their standard error."""
-    fitter = Fitter(movie(), "cpu", passes=60)
+    fitter = Fitter(movie(), "cpu", passes=60, model="cosmos")
     while not fitter.done:
         fitter.step()
     runs = []
@@ -161,7 +165,9 @@ def test_the_elbos_standard_error_is_small_and_honest():
 
 
 def test_priors_are_settings():
-    fit = spotfuse.fit(movie(), "cpu", priors={"lamda_rate": 1200, "width_max": 1.3})
+    fit = spotfuse.fit(
+        movie(), "cpu", priors={"lamda_rate": 1200, "width_max": 1.3}, model="cosmos"
+    )
     # 1,200 images and a prior that is worth as many, with no nonspecific spot in them.
     assert 0.4 < (fit.posterior["lamda"] / usual_fit().posterior["lamda"]).item() < 0.65
     assert fit.posterior["width_upper"].max() <= np.float32(1.3)
@@ -201,7 +207,7 @@ def test_refuses_what_cannot_be_fitted():
 def test_the_proximitys_interval_allows_for_the_error_in_each_position(height):
     """With n spots measured to sd e, the sd of s is (s^2 + e^2) / (2 s sqrt(n))."""
     data = spotfuse.simulate(controls=0, pi=0.3, lamda=0, height=height, seed=7)
-    posterior = spotfuse.fit(data, "cpu").posterior
+    posterior = spotfuse.fit(data, "cpu", model="cosmos").posterior
     error = ((7.5**2 / posterior["position_size"]) ** -1 - posterior["proximity"] ** -2) ** -0.5
     error, s = (
         float(error.where(posterior["p_theta"] > 0.9).median()),
