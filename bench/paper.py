@@ -114,6 +114,9 @@ class Paper(Study):
     def seeds(self) -> int:
         return 2 if self.quick else 5
 
+    def fit(self, data: Dataset, seed: int, **options: Any) -> Fit:
+        return super().fit(data, seed, **{"model": "cosmos"} | options)
+
     def movie(self, seed: int, **settings: Any) -> Dataset:
         return self.simulate(seed, frames=50 if self.quick else 500, **settings)
 
@@ -207,7 +210,7 @@ class Paper(Study):
 
     def fit_from_truth(self, data: Dataset, seed: int) -> Fit:
         """The optimum nearest to the simulation's own spots: no search, and no proposals."""
-        fitter = Fitter(data, self.device, seed)
+        fitter = Fitter(data, self.device, seed, model="cosmos")
         (chunk,) = fitter.workload.chunks
         b, m, h, w, x, y = (
             torch.tensor(

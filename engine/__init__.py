@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from spotfuse.api.fitter import prepare as prepare
     from spotfuse.data import Dataset as Dataset
     from spotfuse.data import simulate as simulate
+    from spotfuse.data.microscope import film as film
     from spotfuse.errors import InputError as InputError
     from spotfuse.extraction import extract as extract
     from spotfuse.files import load as load
@@ -31,6 +32,7 @@ _HOMES = {
     **dict.fromkeys(("load", "save"), "files"),
     "export": "api.exporting",
     "extract": "extraction",
+    "film": "data.microscope",
     "InputError": "errors",
     "Offset": "kernels",
     "Priors": "model",
