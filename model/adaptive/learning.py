@@ -18,13 +18,14 @@ Found = dict[str, Array]
 # The outermost cells also catch spots that lie just beyond them, so they have their own density.
 INNER = np.pad(np.ones((GRID - 2, GRID - 2), np.float32), 1).ravel()
 CELL_IN_WIDTHS, CELL_IN_JITTERS = 0.55, 0.65
+FIRST_JITTER = 0.25  # in widths
 # Spots linger only after these rounds. Until a target's shift is known, a lingering spot would
 # explain its long dwells better than binding does.
 FINDING_SHIFTS = 3
 # Later steps are damped, or one doubtful dwell can be taken and dropped in turn for ever.
 FULL_STEPS, DAMPING = 12, 0.4
 # The controls' binding is let in after this round, once the nonspecific spots have had their due.
-CONTROLS_FROM, FIRST_FALSE_RATE = 5, 2e-5
+CONTROLS_FROM, FIRST_FALSE_RATE, CLIMBING = 5, 2e-5, 1.05
 EVEN_ODDS = (1.5, 5.0)  # nats at which real binding is as likely as chance; by the controls alone
 DIMMEST = 1.2  # a mean height is at least this many standard errors
 SHAPES = (2.0, 100.0)  # of a height's Gamma
@@ -161,7 +162,7 @@ class Learned:
             exposure=0.5 * one,
             mean_shift=0 * chain,
             shift_sd=0.5 * width,
-            jitter=0.25 * width.mean() * one,
+            jitter=FIRST_JITTER * width.mean() * one,
             width=width,
             mean_height=height,
             light_power=0.5 * one * known.learns_heights,
@@ -280,9 +281,10 @@ class Learned:
             self.shift_sd**2 + self.jitter**2 + self.width**2 * self.stay / (1 + (snr / 4) ** 4)
         )
         chance = self.density[1] * (1 - self.stay) * (2 * np.pi * spread + self.cell**2)
-        events = np.maximum(
-            events, bound * (1 - self.stay)
-        )  # a long one is worth several of theirs
+        # Controls speak alone once their own rate has stopped climbing, and only of dwells. Events
+        # of one frame are each too doubtful to be counted, and for them `chance` is exact.
+        climbing = events[0] > CLIMBING * (self.on[0] * frames[0] + 0.5)
+        events = np.maximum(events, bound * (1 - self.stay))  # a long one is worth several
         stand_ins = np.maximum(chance, events[0] / frames[0].clip(1)) * frames[1]
 
         def gain(false: Array, span: Array) -> Array:
@@ -292,7 +294,14 @@ class Learned:
             return np.where(rates[1] > rates[0], gain, -gain)
 
         with_both = gain(events[0] + stand_ins, frames.sum(0)) - EVEN_ODDS[0]
-        return 0.5 + 0.5 * np.tanh(np.maximum(with_both, gain(events[0], frames[0]) - EVEN_ODDS[1]))
+        alone = gain(events[0], frames[0]) - EVEN_ODDS[1]
+        speaks = (
+            ~climbing
+            & (self.memory > 0.5)
+            & (self.rounds > CONTROLS_FROM + 1)
+            & (alone > with_both)
+        )
+        return 0.5 + 0.5 * np.tanh(np.where(speaks, alone, with_both))
 
     def _places(self, t: Tallies, known: Known, variances: Found) -> Found:
         """Each shift is Normal about the channel's mean shift, which is Normal(0, width^2 / 4)."""
@@ -323,7 +332,7 @@ class Learned:
         square = square - error * known.priors.proximity_rate / (2 * self.jitter)
         jitter = np.sqrt(square.clip(self.jitter**2 / 2)).clip(0.02 * width, known.side / 4)
         if self.p_binding.max() < 0.5:  # with nothing bound, it would grow to take in any spot
-            jitter = np.minimum(jitter, self.jitter)
+            jitter = np.minimum(jitter, np.maximum(0.8 * self.jitter, FIRST_JITTER * width))
         variances |= {"shift_sd": doubt / spread**2 / 4, "jitter": error / jitter**4 / 4}
         found = {"shift": shift, "shift_variance": variance, "mean_shift": mean}
         return found | {"shift_sd": np.sqrt(spread), "jitter": jitter}
