@@ -9,7 +9,9 @@ import torch
 import spotfuse
 from bench import workloads
 from spotfuse.inference.device import choose_device
-from spotfuse.kernels import keyed_gamma, theta_probs
+from spotfuse.kernels import image_evidence, keyed_gamma, theta_probs
+from spotfuse.kernels.chain.operator import forward_backward
+from spotfuse.model.adaptive.exposure import EDGES
 from spotfuse.model.cosmos.model import THETA_DRAWS
 
 DEVICE = choose_device(None).type
@@ -67,3 +69,27 @@ def test_gamma(benchmark, data, key):
         benchmark, lambda: torch.autograd.grad(keyed_gamma(shape, key, 0).sum(), shape)
     )
     assert slope.isfinite().all()
+
+
+def test_evidence(benchmark, data):
+    inputs = spotfuse.prepare(data, DEVICE)
+    given = {"gain": 6.6, "background_mean": 150.0, "background_sd": 5.0, "width": 1.4}
+    given |= {"jitter": 0.4, "height_prior": (3000.0, 10.0)}
+    found = timed(benchmark, lambda: image_evidence(inputs.images, inputs.xy, data.offset, **given))
+    assert found.log_scale.isfinite().all()
+
+
+def test_chain(benchmark, data):
+    """With the adaptive model's edges and cells, forward and backward."""
+    aois, frames, _ = data.shape
+    evidence = torch.rand(4, 82, frames, aois, device=DEVICE)
+    steps = evidence.new_full((1, len(EDGES), 1), 1 / 8), evidence.new_zeros(frames).int()
+    spot = {
+        "lingering": torch.tensor([[[0.5], [1e-3], [1e-3], [0.081]]]),
+        "is_inner": torch.ones(81),
+    }
+    groups = range(len(EDGES))
+    paths = timed(
+        benchmark, lambda: forward_backward(evidence, EDGES, *steps, **spot, groups=groups)
+    )
+    assert paths.moves.isfinite().all()

@@ -11,14 +11,18 @@ from pathlib import Path
 import torch
 import triton
 
+from spotfuse.kernels.chain.operator import KERNELS as CHAIN
 from spotfuse.kernels.compiler import triton_backend
 from spotfuse.kernels.elbo.maths import Parents
 from spotfuse.kernels.elbo.operator import elbo_kernel
+from spotfuse.kernels.evidence.layout import CELLS
+from spotfuse.kernels.evidence.operator import evidence_kernel
 from spotfuse.kernels.gamma.operator import gamma_kernel
 from spotfuse.kernels.likelihood.operator import log_prob_kernel
 from spotfuse.kernels.natural_step import natural_step_kernel
 from spotfuse.kernels.registration import pull_back_kernel
 from spotfuse.kernels.theta.operator import theta_kernel
+from spotfuse.model.adaptive.exposure import EDGES
 from spotfuse.model.cosmos.updates import follow_kernel
 
 F32, U16, I32, I64 = torch.float32, torch.uint16, torch.int32, torch.int64
@@ -32,6 +36,7 @@ def kernels(side=14, spots=2, nodes=4):
     image = guide | {"nodes": nodes}
     elbo = image | {"names": Parents._fields[:6]}
     patterns = {"outputs": 2**spots, "inputs": 2 + 4 * spots}
+    chain = {"edges": EDGES, "cells": CELLS, "groups": tuple(range(len(EDGES)))}
     return {
         "image_log_prob": (log_prob_kernel, (U16, F32, F32, F32, F32), image),
         "image_elbo": (elbo_kernel, (*ELBO_ARGUMENTS, F32), elbo),
@@ -39,6 +44,12 @@ def kernels(side=14, spots=2, nodes=4):
         "pull_back": (pull_back_kernel, (F32,) * 3, {"outputs": 1, "inputs": 8 + 8 * spots}),
         "pull_back of every pattern": (pull_back_kernel, (F32,) * 3, patterns),
         "theta_probs": (theta_kernel, (F32, F32, I32, I32, I64, float, float, F32), guide),
+        "image_evidence": (
+            evidence_kernel,
+            (U16, F32, float, float, float, F32, F32),
+            guide | {"spots": spots + 1},
+        ),
+        "forward_backward": (CHAIN[F32], (F32, F32, I32, *[F32] * 4, float, None, F32, F32), chain),
         "keyed_gamma": (gamma_kernel, (F32, I32, I64, float, F32), {}),
         "natural_step": (natural_step_kernel, (F32,) * 3, guide),
         "follow_proximity": (follow_kernel, (F32,) * 3, {"spots": spots}),

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
+from record_checks import check_chain
 from scenes import (
     Scene,
     assert_results_match,
@@ -96,6 +97,7 @@ CHECKS = {
     "elbo-k3-tight": partial(elbo, spots=3, concentration=1e8),
     "theta_probs": check_theta,
     "keyed_gamma": check_gamma,
+    "forward_backward": partial(check_chain, "cpu", "triton", 6),
     "natural_step": partial(check_natural_step, "cpu", 2, "triton"),
     "follow_proximity": partial(check_follow_proximity, "cpu", 2, "triton"),
 }

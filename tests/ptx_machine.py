@@ -147,13 +147,13 @@ class Warp:
 def build(recording):
     code = parse(triton_backend.compile_for(90, recording).asm["ptx"])
 
-    def run(count, arguments):
+    def run(count, arguments, work_each):
+        arguments = triton_backend.launch_arguments(recording, count, arguments)
         tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
         memory = [(t.data_ptr(), t.detach().view(-1).numpy().view("u1")) for t in tensors]
         parameters = [np.int64(count)] + [
             np.int64(each.data_ptr()) if isinstance(each, torch.Tensor) else np.float32(each)
             for each in arguments
-            if each is not None
         ]
         with np.errstate(all="ignore"):
             for program in range(-(-count // WARP)):
@@ -163,4 +163,6 @@ def build(recording):
 
 
 numba_backend.build = build
-launch.Recording = lambda *named, has_special_units: Recording(*named, has_special_units=True)
+launch.Recording = lambda *named, has_special_units, real: Recording(
+    *named, has_special_units=True, real=real
+)

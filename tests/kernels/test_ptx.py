@@ -14,6 +14,8 @@ QUICK = {
     " and not exact or every_pixel_type or signed_pixels or (among_the_offsets_bins and gapped)",
     "test_elbo.py": "(every_gradient and nodes) or large_seeds or masked_image",
     "test_theta.py": "theta_probs",
+    "test_evidence.py": "agrees and dead",
+    "test_chain.py": "derivatives",
     "test_steps.py": "formula",
     "test_compiler.py": "generated and (seed0 or seed1 or seed2)",
 }
