@@ -11,8 +11,9 @@ from spotfuse.data.dataset import Images
 from spotfuse.files import load_posterior, save_posterior, write_csv
 from spotfuse.files.folders import replacing
 from spotfuse.plots import write_report
+from spotfuse.results.diagnostics import Finding, stored_doubts
 from spotfuse.results.posterior import with_level
-from spotfuse.results.summary import format_number, summarise
+from spotfuse.results.summary import describe_model, format_number, summarise, undetected
 
 RESULT_FILES = ("fit.nc", "report.html", "summary.csv")
 
@@ -29,7 +30,7 @@ class Fit:
 
     @property
     def elbo(self) -> float:
-        """The evidence lower bound of the whole data set, in nats."""
+        """The evidence lower bound of the whole data set, in nats. Adaptive's is of its spots."""
         return float(self.posterior.attrs["elbo"])
 
     @property
@@ -39,6 +40,11 @@ class Fit:
     @property
     def converged(self) -> bool:
         return bool(self.posterior.attrs["converged"])
+
+    @property
+    def doubts(self) -> list[Finding]:
+        """Each with a `kind`, `headline`, `advice` and `channel`."""
+        return stored_doubts(self.posterior)
 
     @property
     def level(self) -> float:
@@ -83,6 +89,9 @@ class Fit:
         }
 
     def __repr__(self) -> str:
+        return "\n".join([self._estimates(), *(f"Doubt: {d.title}" for d in self.doubts)])
+
+    def _estimates(self) -> str:
         sizes = " x ".join(
             f"{self.posterior.sizes[dim]} {word}{'s' * (self.posterior.sizes[dim] != 1)}"
             for dim, word in (("aoi", "AOI"), ("frame", "frame"), ("channel", "channel"))
@@ -90,10 +99,9 @@ class Fit:
         state = "converged" if self.converged else "NOT converged"
         table = self.summary().map(format_number).rename_axis(None)
         table.columns = ["mean", *(f"{100 * self.level:g}% {end}" for end in ("lower", "upper"))]
-        return (
-            f"Fit of {sizes}: {state} after {self.passes} passes, ELBO {self.elbo:,.1f}\n"
-            + "\n".join(line.rstrip() for line in table.to_string().splitlines())
-        )
+        head = f"Fit of {sizes}, {describe_model(self.posterior)}: {state} after {self.passes}"
+        lines = [f"{head} passes, ELBO {self.elbo:,.1f}", *table.to_string().splitlines()]
+        return "\n".join([*map(str.rstrip, lines), *undetected(self.posterior)])
 
 
 def load_fit(path: str | os.PathLike[str]) -> Fit:

@@ -138,7 +138,7 @@ def fit(
     progress: bool = False,
     **options: Any,
 ) -> Fit:
-    """Fit the adaptive model, or cosmos. It starts from the data, stops by itself and prints nothing.
+    """Fit the adaptive model, or cosmos. It starts from the data, stops by itself and is silent.
 
     `callback(fitter)` runs after every pass, and `progress=True` shows a progress bar. `Fitter`
     lists the other options.

@@ -23,7 +23,7 @@ def _options(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Fit the cosmos model to single-molecule colocalisation movies."""
+    """Bayesian analysis of single-molecule colocalisation movies."""
 
 
 def build_app() -> typer.Typer:

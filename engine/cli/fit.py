@@ -12,6 +12,14 @@ from spotfuse.cli.parsing import parse_numbers, parse_settings, parse_size
 Cuda = Annotated[
     bool | None, Option("--cuda/--cpu", help="Where to fit.  [default: on a GPU, if there is one]")
 ]
+Model = Annotated[
+    str | None,
+    Option(metavar="adaptive|cosmos", help="'cosmos' is the paper's model.  [default: adaptive]"),
+]
+SpotPrior = Annotated[
+    str | None,
+    Option(metavar="paper|learned", help="'paper' implies cosmos, and is its default."),
+]
 
 
 def device_name(cuda: bool | None) -> str | None:
@@ -26,14 +34,23 @@ def fit(
         Path, Option(metavar="DIR", help="For the results; a folder in it for each of several.")
     ],
     cuda: Cuda = None,
+    model: Model = None,
     seed: Annotated[int, Option(help="Random seed.")] = 0,
-    spots: Annotated[int, Option("--spots", "--k-max", "-k", help="Most spots an image.")] = 2,
-    height_prior: Annotated[
-        str, Option(metavar="paper|learned", help="'learned' finds dimmer spots.")
-    ] = "paper",
+    spots: Annotated[
+        int | None,
+        Option(
+            "--spots",
+            "--k-max",
+            "-k",
+            help="Most spots an image.  [default: from the data; 2 for cosmos]",
+        ),
+    ] = None,
+    height_prior: SpotPrior = None,
+    width_prior: SpotPrior = None,
     program: Annotated[
-        str, Option(metavar="fused|sites", help="'sites' is the slower site-by-site program.")
-    ] = "fused",
+        str | None,
+        Option(metavar="fused|sites", help="Implies cosmos. 'sites' is slower: site by site."),
+    ] = None,
     passes: Annotated[int | None, Option(help="Run exactly this many passes.")] = None,
     max_passes: Annotated[
         int | None, Option(help="Stop by this many, converged or not.  [default: 2000]")
@@ -58,18 +75,17 @@ def fit(
     ] = False,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print only problems.")] = False,
 ) -> None:
-    """Fit the cosmos model, and write fit.nc, summary.csv and report.html.
+    """Fit a model, and write fit.nc, summary.csv and report.html.
 
     A fit that was interrupted resumes when the same command is given again, and one that has
     finished is not repeated. Under torchrun the ranks share out each data set's AOIs.
     """
     farewell = "Interrupted. The same command resumes."
     with interruptible(farewell if os.environ.get("RANK", "0") == "0" else "") as check:
-        options: dict[str, Any] = {"seed": seed, "spots": spots, "height_prior": height_prior}
-        options |= {"program": program, "passes": passes}
+        options: dict[str, Any] = {"model": model, "seed": seed, "spots": spots, "program": program}
+        options |= {"height_prior": height_prior, "width_prior": width_prior}
+        options |= {"passes": passes, "max_passes": max_passes}
         options["priors"] = parse_settings(prior or [], "--prior")
-        if max_passes is not None:
-            options["max_passes"] = max_passes
         excluded = parse_numbers(exclude or [], "--exclude")
         budget = None if memory is None else parse_size(memory, "--memory")
 
@@ -91,6 +107,7 @@ def demo(
         Path | None, Option(metavar="DIR", help="Keep the data and the results here.")
     ] = None,
     cuda: Cuda = None,
+    model: Model = None,
     seed: Annotated[int, Option(help="Random seed.")] = 0,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace existing files.")] = False,
 ) -> None:
@@ -98,7 +115,7 @@ def demo(
     with interruptible("Interrupted.") as check:
         import spotfuse
         from spotfuse.api.fit import RESULT_FILES
-        from spotfuse.cli.jobs.job import effort, truth_table, unconverged
+        from spotfuse.cli.jobs.job import doubts, effort, truth_table
         from spotfuse.files.folders import refuse_earlier, replacing
 
         names = ("data.nc", *RESULT_FILES)
@@ -107,11 +124,11 @@ def demo(
         data = spotfuse.simulate(seed=seed)
         echo(f"Simulated {data.shape[0]} AOIs over {data.shape[1]} frames, half of them controls.")
         result = spotfuse.fit(
-            data, device_name(cuda), seed, progress=True, callback=lambda _: check()
+            data, device_name(cuda), seed, model=model, progress=True, callback=lambda _: check()
         )
         echo(f"\n{truth_table(result, data)}\n\n{effort(result)}")
-        if not result.converged:
-            echo(unconverged(result), err=True)
+        for doubt in doubts(result):
+            echo(doubt, err=True)
         if out is not None:
             file = result.posterior.attrs["data_path"] = str((out / "data.nc").resolve())
             with replacing(out, "fit", names, overwrite, file) as new:

@@ -93,6 +93,13 @@ def _fit(path: Path) -> _Rows:
             if name in fit:
                 ends = (fit[name + end].values for end in ("", "_lower", "_upper"))
                 rows.append((name, _estimate(*ends)))
+        if "spot" in fit.sizes:
+            rows.append(("model", f"{attrs.get('model', 'cosmos')}, K = {fit.sizes['spot']}"))
+        if "p_binding" in fit:
+            for channel in fit["channel"].values[fit["p_binding"].values < 0.5]:
+                rows.append(("binding", f"{channel}: no specific binding detected"))
+        for doubt in json.loads(attrs.get("doubts", "[]")):
+            rows.append(("doubt", ": ".join(filter(None, (doubt["channel"], doubt["headline"])))))
         if {"converged", "passes"} <= attrs.keys():
             state = "converged" if attrs["converged"] else "NOT converged"
             rows.append(("state", f"{state} after {attrs['passes']} passes"))
@@ -103,7 +110,8 @@ def _fit(path: Path) -> _Rows:
                 rows.append((name.replace("_", " "), text))
         if "settings" in attrs:
             settings = json.loads(attrs["settings"])
-            rows.append(("priors", _settings(settings.pop("priors", None) or {})))
+            given = settings.pop("priors", None) or {}
+            rows.append(("priors", _settings(json.loads(attrs.get("priors_used", "{}")) or given)))
             rows.append(("settings", _settings(settings)))
     return iter(rows)
 
@@ -139,4 +147,5 @@ def _estimate(*ends: Any) -> str:
 
 
 def _settings(settings: dict[str, Any]) -> str:
-    return ", ".join(f"{name} {value}" for name, value in settings.items())
+    shown = {n: float(f"{v:.4g}") if isinstance(v, float) else v for n, v in settings.items()}
+    return ", ".join(f"{name} {value}" for name, value in shown.items() if value is not None)

@@ -1,6 +1,5 @@
 """report.html: one page that works offline, and stays small at any size of fit."""
 
-import json
 import math
 import os
 from html import escape
@@ -16,19 +15,21 @@ from spotfuse.data.dataset import Images, as_fitted
 from spotfuse.files import atomic_write
 from spotfuse.plots import markup, selection
 from spotfuse.results import HasPosterior
-from spotfuse.results.diagnostics import Finding, find_problems
-from spotfuse.results.posterior import MEANINGS
-from spotfuse.results.summary import SCORES, format_number, summarise
+from spotfuse.results.diagnostics import Finding, checks, find_problems, stored_doubts
+from spotfuse.results.posterior import MEANINGS, fit_settings, prior_settings
+from spotfuse.results.summary import SCORES, describe_model, format_number, summarise, undetected
 
 MOST_CHANNELS = len(style.LINE_COLOURS)
 STRIP_FRAMES, WORST_AOIS, TRACE_STEPS = 14, 4, 240
-FACTS_SHOWN_ELSEWHERE = ("converged", "level", "passes", "settings")
+FACTS_SHOWN_ELSEWHERE = ("converged", "level", "passes", "settings", "doubts", "priors_used")
 
 
 def diagnose(fit: HasPosterior, data: Images) -> list[Finding]:
-    """The report's warnings, each with a `kind`, `headline`, `advice` and `channel`."""
+    """The fit's doubts, which are worked out now if its file is too old to hold them."""
     if isinstance(data, Dataset):
         as_fitted(data, fit.posterior, quick=True)
+    if "doubts" in fit.posterior.attrs:
+        return stored_doubts(fit.posterior)
     return find_problems(fit.posterior, data)
 
 
@@ -46,12 +47,13 @@ def render_report(fit: HasPosterior, data: Images) -> str:
     return page.substitute(
         title=escape(f"spotfuse fit of {data.name}" if data.name else "spotfuse fit"),
         overview=_overview(posterior, data.side),
-        findings=_findings(findings),
+        findings=_findings(posterior, findings),
         estimates=_estimates(posterior),
         rastergrams="".join(_rastergram(posterior, channel) for channel in channels),
         examples="".join(_example(posterior, data, channel) for channel in channels),
         chi2_sd=f"{math.sqrt(2) / data.side:.2f}",
         worst=_worst(posterior, data),
+        rounds=_rounds(posterior),
         legend=_legend(posterior),
         traces="".join(map(markup.trace_svg, selection.traces(posterior, TRACE_STEPS))),
         facts=_facts(posterior),
@@ -70,19 +72,20 @@ def _overview(posterior: xr.Dataset, side: int) -> str:
     if sizes["channel"] > MOST_CHANNELS:
         text += f", of which the first {MOST_CHANNELS} are pictured"
     state = "converged" if posterior.attrs["converged"] else "did not converge"
-    return f"{text}. The fit <b>{state}</b> in {posterior.attrs['passes']:,} passes."
+    text += (
+        f". The {describe_model(posterior)} <b>{state}</b> in {posterior.attrs['passes']:,} passes."
+    )
+    return text + "".join(f" <b>{escape(line)}</b>" for line in undetected(posterior))
 
 
-def _findings(findings: list[Finding]) -> str:
-    if not findings:
-        return (
-            '<div class="good"><b>No sign that the model suits these data badly.</b> The checks '
-            "cover spot widths, heights and positions, the pixel noise, and unfitted spots.</div>"
-        )
-    return "".join(
-        f'<div class="problem"><b>{escape(f"Channel {f.channel}: " if f.channel else "")}'
-        f"{escape(f.headline)}</b> {escape(f.advice)}</div>"
-        for f in findings
+def _findings(posterior: xr.Dataset, findings: list[Finding]) -> str:
+    problems = "".join(
+        f'<div class="problem"><b>{escape(f.title)}</b> {escape(f.advice)}</div>' for f in findings
+    )
+    return (
+        f'{problems}<p class="note">Checked, on a sample of the images: '
+        f"{'; '.join(checks(posterior))}. {'' if findings else 'None of these raised a doubt. '}"
+        "Nothing else was checked, so look at the pictures too.</p>"
     )
 
 
@@ -145,6 +148,12 @@ def _strip(posterior: xr.Dataset, data: Images, aoi: int, frames: np.ndarray, ch
     return markup.strip_svg(pictures, above, data.side, "raw and fitted images", STRIP_FRAMES)
 
 
+def _rounds(posterior: xr.Dataset) -> str:
+    if not (rounds := posterior.attrs.get("rounds")):
+        return ""
+    return f" The last {rounds} passes decide what is specific; most traces are level until then."
+
+
 def _legend(posterior: xr.Dataset) -> str:
     if posterior.sizes["channel"] == 1:
         return ""
@@ -155,8 +164,8 @@ def _legend(posterior: xr.Dataset) -> str:
 
 
 def _facts(posterior: xr.Dataset) -> str:
-    settings = json.loads(posterior.attrs["settings"])
-    priors = ", ".join(f"{name} {value}" for name, value in settings.pop("priors").items())
+    settings = fit_settings(posterior) | {"spots": posterior.sizes["spot"]}
+    priors = ", ".join(f"{name} {value:g}" for name, value in prior_settings(posterior).items())
     facts = {k: v for k, v in posterior.attrs.items() if k not in FACTS_SHOWN_ELSEWHERE}
     rows = [
         (name.replace("_", " "), format_number(value) if isinstance(value, float) else str(value))

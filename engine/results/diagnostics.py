@@ -13,8 +13,10 @@ import torch
 import xarray as xr
 
 from spotfuse.data.dataset import Images, Index
+from spotfuse.kernels.guide import MOST_SPOTS
+from spotfuse.model.adaptive.survey import MOST_CROWDED
 from spotfuse.model.camera import Camera
-from spotfuse.results.posterior import prior_settings
+from spotfuse.results.posterior import fit_settings, prior_settings
 from spotfuse.results.residuals import SCENE_VARIABLES, Scene, residuals
 
 SAMPLED_IMAGES, SAMPLED_PIXELS = 100_000, 400_000
@@ -28,6 +30,10 @@ class Finding(NamedTuple):
     headline: str
     advice: str
     channel: str | None = None
+
+    @property
+    def title(self) -> str:
+        return f"Channel {self.channel}: {self.headline}" if self.channel else self.headline
 
 
 class Comparison(NamedTuple):
@@ -68,13 +74,38 @@ def find_problems(posterior: xr.Dataset, data: Images) -> list[Finding]:
     return findings
 
 
+def checks(posterior: xr.Dataset) -> list[str]:
+    """What `find_problems` looks at in this fit."""
+    names = ["convergence", "spot widths against their limits"]
+    names += ["heights against their prior"] * _has_fixed_heights(posterior)
+    names += ["specific spots' positions"] * (not _is_adaptive(posterior))
+    return [*names, "the pixel noise", "its correlation", "light that no fitted spot explains"]
+
+
+def _is_adaptive(posterior: xr.Dataset) -> bool:
+    return fit_settings(posterior)["model"] == "adaptive"
+
+
+def _has_fixed_heights(posterior: xr.Dataset) -> bool:
+    fixed = fit_settings(posterior).get("height_prior") == "paper"
+    return fixed or "height_prior_mean" not in posterior
+
+
 def _unconverged(posterior: xr.Dataset) -> Iterator[Finding]:
-    if not posterior.attrs["converged"]:
-        yield Finding(
-            "convergence",
-            f"The fit had not converged when it stopped after {posterior.attrs['passes']} passes.",
-            "The estimates may still be moving. Fit again with more passes.",
-        )
+    if posterior.attrs.get("converged", True):
+        return
+    passes, settings = posterior.attrs["passes"], fit_settings(posterior)
+    if settings.get("passes"):
+        remedy = "without --passes, or with more"
+    elif _is_adaptive(posterior) and passes < settings["max_passes"] / 2:
+        remedy = f"with --passes {3 * passes}"  # it ran out of rounds, not of passes
+    else:
+        remedy = "with a larger --max-passes"
+    yield Finding(
+        "convergence",
+        f"The fit had not converged after {passes:,} passes.",
+        f"Its estimates may still be moving. Fit again {remedy}.",
+    )
 
 
 def _check_channel(posterior: xr.Dataset, data: Images, channel: int) -> Iterator[Finding]:
@@ -87,9 +118,10 @@ def _check_channel(posterior: xr.Dataset, data: Images, channel: int) -> Iterato
     sure, specific = p_present > 0.9, sampled("p_theta") > 0.9
     widths = list(_widths(sampled("width")[sure], posterior["width"].attrs))
     yield from widths
-    if "height_prior_mean" not in posterior:
+    if _has_fixed_heights(posterior):
         yield from _heights(sampled("height")[sure], prior_settings(posterior)["height_std"])
-    yield from _shift(sampled("x")[specific], sampled("y")[specific])
+    if not _is_adaptive(posterior):  # which learns where each target is
+        yield from _shift(sampled("x")[specific], sampled("y")[specific])
 
     def pixels(chosen: np.ndarray) -> Comparison:
         first = np.flatnonzero(chosen)[: SAMPLED_PIXELS // data.side**2 // 2]
@@ -100,13 +132,16 @@ def _check_channel(posterior: xr.Dataset, data: Images, channel: int) -> Iterato
     # Spots of the wrong width leave residuals that would be taken for noise.
     yield from _noise(empty, pixels(count > 0), check_spots=not widths)
     yield from _correlation(empty)
-    if share := _unfitted_share(pixels(count == most), count == most):
+    share = _unfitted_share(pixels(count == most), count == most)
+    chose_k = _is_adaptive(posterior) and fit_settings(posterior)["spots"] is None
+    if share > MOST_CROWDED * chose_k:
+        more = f"Fit again with --spots {most + 1}, or extract" if most < MOST_SPOTS else "Extract"
         yield Finding(
             "crowding",
             f"About {share:.1%} of images seem to hold more than {most} "
             f"spot{'s' * (most > 1)}, the most that this fit allows.",
             "Light that is not fitted inflates the background and gain, and a specific spot can "
-            "be missed. Fit again with more spots per image, or extract smaller AOIs.",
+            f"be missed. {more} smaller AOIs.",
         )
     if share := _unfitted_share(pixels(count < most), count < most):
         yield Finding(
@@ -245,5 +280,7 @@ def _unfitted_share(sample: Comparison, group: np.ndarray) -> float:
 
 
 def stored_doubts(posterior: xr.Dataset) -> list[Finding]:
-    """Those that the fit recorded. A file of format 1 has none."""
-    return [Finding(**each) for each in json.loads(posterior.attrs.get("doubts", "[]"))]
+    """Those that the fit recorded. A file of format 1 tells only whether it converged."""
+    if "doubts" not in posterior.attrs:
+        return list(_unconverged(posterior))
+    return [Finding(**each) for each in json.loads(posterior.attrs["doubts"])]

@@ -1,5 +1,6 @@
 """From a fit loop, as it stands, to the posterior."""
 
+import json
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from spotfuse.data import Dataset
 from spotfuse.inference.loop import Loop
+from spotfuse.inference.ranks import Ranks
+from spotfuse.results.diagnostics import find_problems
 from spotfuse.results.factors import GlobalFactor
 from spotfuse.results.images import summarise_images
 from spotfuse.results.posterior import build_posterior, coordinates, join_coordinates
@@ -36,6 +39,15 @@ def _factor(guide: Any) -> GlobalFactor:
     return GlobalFactor(*(v.cpu().numpy() if isinstance(v, Tensor) else v for v in values))
 
 
+def _doubts(posterior: xr.Dataset, data: Dataset, ranks: Ranks) -> str:
+    """As JSON. Each rank checks its own AOIs, and the first to raise a doubt words it."""
+    doubts: dict[tuple[str, str | None], dict[str, Any]] = {}
+    for shard in ranks.share(find_problems(posterior.isel(aoi=slice(data.shape[0])), data)):
+        for each in shard:
+            doubts.setdefault((each.kind, each.channel), each._asdict())
+    return json.dumps(list(doubts.values()))
+
+
 def posterior_of(loop: Loop, data: Dataset, attrs: dict[str, Any]) -> xr.Dataset:
     model, workload, history = loop.model, loop.workload, loop.read_history()
     counts, (elbo, elbo_se) = dict(workload.counts), loop.final_elbo()
@@ -60,4 +72,6 @@ def posterior_of(loop: Loop, data: Dataset, attrs: dict[str, Any]) -> xr.Dataset
     found |= attrs | model.facts() | {f"excluded_{name}": count for name, count in counts.items()}
     arrays |= {n: value.numpy() for n, value in estimates.items() if isinstance(value, Tensor)}
     factors = {name: _factor(guide) for name, guide in estimates.items() if name not in arrays}
-    return build_posterior(arrays, factors, coords=coords, traces=traces, attrs=found)
+    posterior = build_posterior(arrays, factors, coords=coords, traces=traces, attrs=found)
+    posterior.attrs["doubts"] = _doubts(posterior, data, workload.ranks)
+    return posterior

@@ -118,10 +118,16 @@ def build_posterior(
     return posterior
 
 
+def fit_settings(posterior: xr.Dataset) -> dict[str, Any]:
+    """As the fit was asked for. Format 1 had no choice of model or of width prior."""
+    stored = json.loads(posterior.attrs.get("settings", "{}"))
+    return {"model": "cosmos", "width_prior": "paper"} | stored
+
+
 def prior_settings(posterior: xr.Dataset) -> dict[str, float]:
     """As the fit used them. Format 1 has them among its settings."""
-    attrs = posterior.attrs
-    return json.loads(attrs.get("priors_used", "null")) or json.loads(attrs["settings"])["priors"]
+    used = json.loads(posterior.attrs.get("priors_used", "null"))
+    return used or fit_settings(posterior)["priors"]
 
 
 def global_names(posterior: xr.Dataset) -> list[str]:

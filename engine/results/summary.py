@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from spotfuse.results.posterior import global_names
+from spotfuse.results.posterior import fit_settings, global_names
 
 SCORES = {
     "mcc": "Matthews correlation of the calls with the labels",
@@ -33,6 +33,23 @@ def summarise(posterior: xr.Dataset) -> pd.DataFrame:
                 rows[name + suffix] = [found[name], math.nan, math.nan]
     index = pd.Index(list(rows), name="quantity")
     return pd.DataFrame(list(rows.values()), index, ["mean", "lower", "upper"], dtype=float)
+
+
+def describe_model(posterior: xr.Dataset) -> str:
+    return f"{fit_settings(posterior)['model']} model with K = {posterior.sizes['spot']}"
+
+
+def undetected(posterior: xr.Dataset) -> list[str]:
+    """A sentence for each channel whose targets bind no more than chance or the controls."""
+    if "p_binding" not in posterior:
+        return []
+    columns = (posterior[name].values for name in ("channel", "p_binding", "pi_upper"))
+    return [
+        f"{f'Channel {channel}' if posterior.sizes['channel'] > 1 else 'Result'}: "
+        f"no specific binding detected; pi is below {upper:.2g}."
+        for channel, chance, upper in zip(*columns, strict=True)
+        if chance < 0.5
+    ]
 
 
 def classification(calls: np.ndarray, labels: np.ndarray) -> dict[str, float]:
@@ -67,7 +84,9 @@ def _statistics(posterior: xr.Dataset, channel: int) -> dict[str, float]:
     def on_target(name: str) -> np.ndarray:
         return posterior.variables[name].values[counted, :, channel]
 
-    found = {name: finite_mean(on_target(name)) for name in ("snr", "chi2")}
+    shares = [name for name in ("p_binding", "false_pi") if name in posterior]
+    found = {name: float(posterior.variables[name].values[channel]) for name in shares}
+    found |= {name: finite_mean(on_target(name)) for name in ("snr", "chi2")}
     if "label" in posterior:
         found |= classification(on_target("call"), on_target("label"))
     return found

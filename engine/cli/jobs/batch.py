@@ -12,7 +12,7 @@ import pandas as pd
 
 from spotfuse.api.fit import RESULT_FILES, Fit
 from spotfuse.cli.failures import one_line
-from spotfuse.cli.jobs.job import CHECKPOINT, Job, effort, left_out, unconverged
+from spotfuse.cli.jobs.job import CHECKPOINT, Job, doubts, effort, left_out
 from spotfuse.data.dataset import as_fitted
 from spotfuse.errors import InputError
 from spotfuse.files import load, write_csv
@@ -21,10 +21,11 @@ from spotfuse.files.folders import DERIVED, locked
 from spotfuse.files.loading import find_data
 from spotfuse.files.netcdf import open_netcdf
 from spotfuse.model.variables import GLOBALS
-from spotfuse.results.summary import format_number
+from spotfuse.results.posterior import fit_settings
+from spotfuse.results.summary import describe_model, format_number, undetected
 
 FIRST_COLUMNS = ["folder", "status", "converged", "images", "passes", "seconds"]
-LAST_COLUMNS = ["data", "error"]
+LAST_COLUMNS = ["doubts", "data", "error"]
 TABLE = "fits.csv"
 MOST_PARTS = 4
 LONGEST_NAME = 60  # characters, of up to 4 bytes each
@@ -69,10 +70,12 @@ def _attempt(job: Job, source: Path, folder: Path, label: str) -> dict[str, Any]
         job.say(f"{label}error: {cause}", problem=True)
         return row | {"status": "failed", "error": cause}
     if result is not None:
-        done = f"{effort(result)} {left_out(result)}"
+        done = f"{describe_model(result.posterior)}: {effort(result)} {left_out(result)}"
         job.say(label + (done if fitted else "already fitted, so skipped."))
-        if not result.converged:
-            job.say(label + unconverged(result), problem=True)
+        for line in undetected(result.posterior):
+            job.say(label + line)
+        for doubt in doubts(result):
+            job.say(label + doubt, problem=True)
         row |= _figures(result)
     return row | {"status": "fitted" if fitted else "skipped"}
 
@@ -80,6 +83,10 @@ def _attempt(job: Job, source: Path, folder: Path, label: str) -> dict[str, Any]
 def _figures(result: Fit) -> dict[str, Any]:
     figures = {name: result.posterior.attrs[name] for name in ("images", "passes", "seconds")}
     figures |= {"converged": "yes" if result.converged else "no", "elbo": result.elbo}
+    figures |= {"model": fit_settings(result.posterior)["model"]}
+    figures |= {"spots": result.posterior.sizes["spot"]}
+    figures["doubts"] = " ".join(doubt.title for doubt in result.doubts)
+    figures["kinds"] = ", ".join(dict.fromkeys(doubt.kind for doubt in result.doubts))
     for name, mean, lower, upper in result.summary().itertuples():
         figures[name] = mean
         if pd.notna(lower):
@@ -88,13 +95,15 @@ def _figures(result: Fit) -> dict[str, Any]:
 
 
 def _conclude(job: Job, rows: list[dict[str, Any]], out: Path) -> None:
-    table = pd.DataFrame(rows)
-    figures = [name for name in table if name not in FIRST_COLUMNS + LAST_COLUMNS]
-    table = table.reindex(columns=FIRST_COLUMNS + figures + LAST_COLUMNS)
-    table = table.astype({"images": "Int64", "passes": "Int64"})
+    table = pd.DataFrame(rows).drop(columns="kinds", errors="ignore")
+    first = [*FIRST_COLUMNS, "model", "spots"]
+    figures = [name for name in table if name not in first + LAST_COLUMNS]
+    table = table.reindex(columns=first + figures + LAST_COLUMNS)
+    table = table.astype({"images": "Int64", "passes": "Int64", "spots": "Int64"})
     means = [n for n in figures if n.partition("[")[0] in GLOBALS and f"{n}_lower" in table]
     shown = table[FIRST_COLUMNS[:3]].fillna("")
     shown = shown.join(table[FIRST_COLUMNS[3:] + means].astype(float).map(format_number))
+    shown["doubts"] = [row.get("kinds", "") for row in rows]
     job.say(f"\n{shown.to_string(index=False)}\n")
     write_csv(table, out / TABLE, overwrite=True)
     counts = table["status"].value_counts()

@@ -1,6 +1,5 @@
 """One data set, from its file to its folder of results, and what is said about its fit."""
 
-import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -25,8 +24,8 @@ from spotfuse.inference.progress import progress_bar
 from spotfuse.inference.ranks import Ranks
 from spotfuse.model.settings import Settings
 from spotfuse.model.variables import GLOBALS
-from spotfuse.results.posterior import COORDINATE_DIMS, coordinates, join_coordinates
-from spotfuse.results.summary import format_number
+from spotfuse.results.posterior import COORDINATE_DIMS, coordinates, fit_settings, join_coordinates
+from spotfuse.results.summary import describe_model, format_number
 
 CHECKPOINT = "checkpoint"
 _LEFT_OUT = {
@@ -164,12 +163,13 @@ def _difference(
     if posterior.attrs.get("fingerprint") != fingerprint or any(map(differs, names)):
         return "of other data"
     then, now = (
-        {**each.pop("priors", {}), **each}
-        for each in (json.loads(posterior.attrs.get("settings", "{}")), dict(settings))
+        {**each.pop("priors", {}), **each} for each in (fit_settings(posterior), dict(settings))
     )
-    for name in now | then:
-        if then.get(name) != now.get(name):
-            values = "" if name == "start" else f" ({then.get(name)}, not {now.get(name)})"
+    for name in ("model", *now, *then):
+        old, new = (each.get(name) for each in (then, now))
+        if old != new:
+            old, new = ("the default" if value is None else value for value in (old, new))
+            values = "" if name == "start" else f" ({old}, not {new})"
             return f"with another {name}{values}"
     return None
 
@@ -178,13 +178,13 @@ def fit_one(job: Job, source: Path, folder: Path) -> None:
     result, fitted = job.run(source, folder)
     if result is None:
         return
-    job.say(f"{result!r}\n\n{left_out(result)}\n{effort(result)}")
+    job.say(f"{result._estimates()}\n\n{left_out(result)}\n{effort(result)}")
     if fitted:
         job.say(f"Wrote {', '.join(job.files)} in {folder}")
     else:
         job.say(f"{folder} already holds this fit, so it was skipped; --overwrite fits it again.")
-    if not result.converged:
-        job.say(unconverged(result), problem=True)
+    for doubt in doubts(result):
+        job.say(doubt, problem=True)
 
 
 def left_out(fit: Fit) -> str:
@@ -202,13 +202,8 @@ def effort(fit: Fit) -> str:
     )
 
 
-def unconverged(fit: Fit) -> str:
-    fixed = json.loads(fit.posterior.attrs["settings"])["passes"]
-    advice = "without --passes" if fixed else "with a larger --max-passes"
-    return (
-        f"The fit had not converged after {fit.passes:,} passes, so its estimates may still be "
-        f"moving. Fit again {advice}."
-    )
+def doubts(fit: Fit) -> list[str]:
+    return [f"Doubt: {doubt.title} {doubt.advice}" for doubt in fit.doubts]
 
 
 def truth_table(fit: Fit, data: Dataset) -> str:
@@ -220,6 +215,7 @@ def truth_table(fit: Fit, data: Dataset) -> str:
     table.insert(0, "truth", pd.Series({name: data.truth[name].item() for name in GLOBALS}))
     scores = summary["mean"]
     return (
+        f"The {describe_model(fit.posterior)}\n"
         f"{table.map(format_number).rename_axis(None).to_string()}\n\n"
         f"Calls against the truth: MCC {scores['mcc']:.3f}, "
         f"precision {scores['precision']:.3f}, recall {scores['recall']:.3f}."

@@ -35,6 +35,9 @@ def test_a_bad_data_set_does_not_stop_the_rest(capsys):
     assert "damaged" in table["error"]["cut"] and table["pi[channel1]"].notna().sum() == 1
     assert table["gain"]["tue"] == pytest.approx(float(load_fit("out/tue").posterior["gain"]))
     assert f"{table['gain']['tue']:.4g}" in out
+    assert table.loc["tue", ["model", "spots"]].tolist() == ["adaptive", 2]
+    assert "not converged" in table["doubts"]["tue"] and "convergence" in out
+    assert "tue: Doubt: The fit had not converged" in err
     assert command("fit tue --cpu --passes 6 --out alone") == 0
     assert_same_bits(load_fit("out/tue"), load_fit("alone"))
 

@@ -80,7 +80,8 @@ def test_a_finished_fit_is_skipped_only_if_it_is_the_same(capsys):
     for change, cause in [
         ("--seed 1", "another seed (0, not 1)"),
         ("--prior lamda_rate=2", "another lamda_rate"),
-        ("--height-prior learned", "another height_prior"),
+        ("--model cosmos", "another model (adaptive, not cosmos)"),
+        ("-k 2", "another spots (the default, not 2)"),
         ("--exclude 1", "other AOIs excluded"),
         ("--start out", "another start"),
     ]:
@@ -93,6 +94,64 @@ def test_a_finished_fit_is_skipped_only_if_it_is_the_same(capsys):
     assert contents("out") == before
     assert command(f"{FIT} --start out --overwrite") == 0
     assert load_fit("out").posterior.sizes["aoi"] == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "model"),
+    [
+        ("--height-prior learned -k 2", "adaptive"),
+        ("--model cosmos --height-prior learned", "cosmos"),
+        ("--height-prior paper", "cosmos"),
+        ("--width-prior paper", "cosmos"),
+        ("--program fused", "cosmos"),
+    ],
+)
+def test_options_choose_the_model(options, model, capsys):
+    assert command(f"fit data.nc --cpu --passes 3 --out out {options}") == 0
+    assert f"{model} model with K = 2" in capsys.readouterr().out
+
+
+def test_a_fit_from_before_there_was_a_choice_is_one_of_cosmos(capsys):
+    assert command(f"{FIT} --model cosmos") == 0
+    old = load_fit("out")
+    stored = json.loads(old.posterior.attrs["settings"])
+    del stored["model"], stored["width_prior"]
+    for name in ("model", "spots", "priors_used", "doubts"):
+        del old.posterior.attrs[name]
+    old.posterior.attrs["settings"] = json.dumps(stored)
+    old.save("out", DATA, overwrite=True)
+    capsys.readouterr()
+    assert command(f"{FIT} --model cosmos") == 0
+    out, err = capsys.readouterr()
+    assert "already holds this fit" in out and "not converged" in err
+    assert "another model (cosmos, not adaptive)" in command(FIT)
+
+
+def test_a_doubt_goes_wherever_the_numbers_do(capsys):
+    save(simulate(3, 2, 100, width=1.0, kon=0.05, koff=0.1), "data.nc", overwrite=True)
+    doubt = "Spot widths pile up at their limit"
+    assert command("fit data.nc --cpu --out out --prior width_min=1.2 --quiet") == 0
+    assert doubt in capsys.readouterr().err
+    assert doubt in load_fit("out").posterior.attrs["doubts"]
+    for line in ("info out", "kinetics out --no-plots --exponentials 1"):
+        assert command(line) == 0 and doubt in capsys.readouterr().out
+    for name in ("report.html", "kinetics/notes.csv"):
+        assert doubt in Path("out", name).read_text(encoding="utf-8")
+
+
+def test_a_doubt_about_another_ranks_aois_is_kept():
+    width = np.array([1.4, 1.4, 0.6, 0.6])[:, None, None]
+    save(simulate(4, 0, 60, pi=0.5, width=width), "data.nc", overwrite=True)
+    line = "fit data.nc --cpu --model cosmos --out out"
+    assert spawn(command, line, ranks=2) == [0, 0], printed()
+    assert "narrow spots" in [doubt.kind for doubt in load_fit("out").doubts]
+
+
+def test_it_says_when_nothing_binds(capsys):
+    save(simulate(3, 3, 60, pi=0), "data.nc", overwrite=True)
+    for line in ("fit data.nc --cpu --out out", "info out"):
+        assert command(line) == 0
+        assert "no specific binding detected" in capsys.readouterr().out
 
 
 def test_matlab_can_be_asked_for_afterwards():
@@ -126,6 +185,8 @@ def test_files_that_are_not_ours_stay(name, monkeypatch):
         ("--exclude 1-4", "every AOI is masked"),
         ("-k 5", "from 1 to 4"),
         ("--program fast", "'fused', 'sites'"),
+        ("--model best", "'adaptive' or 'cosmos'"),
+        ("--model adaptive --height-prior paper", "belongs to the cosmos model"),
         ("--start nowhere", "no such file"),
         *[("--cuda", "no CUDA GPU")] * (not torch.cuda.is_available()),
     ],

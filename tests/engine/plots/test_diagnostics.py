@@ -1,3 +1,5 @@
+from dataclasses import asdict
+
 import numpy as np
 import pytest
 import torch
@@ -6,7 +8,9 @@ from fitted import ideal_posterior, tapqir_posterior
 from harness.tapqir_fit import tapqir_data
 from spotfuse import Fit, Offset, fit, simulate
 from spotfuse.data import camera_offset
+from spotfuse.model import Priors
 from spotfuse.plots import diagnose
+from spotfuse.results.diagnostics import find_problems
 
 
 def small(**settings):
@@ -72,6 +76,8 @@ def test_targets_in_the_wrong_place():
     data.truth["x"] = data.truth["x"].clip(-7.49)
     (finding,) = findings(data)
     assert finding.kind == "shift" and "by -0.6" in finding.headline
+    adaptive = {"model": "adaptive", "spots": None, "priors": asdict(Priors())}
+    assert kinds(data, settings=adaptive) == []
 
 
 def test_noise_that_the_gain_does_not_explain():
@@ -125,9 +131,27 @@ def test_a_finding_names_its_channel_and_ignores_masked_aois():
 
 
 @pytest.mark.parametrize(
-    ("settings", "expected"),
-    [({}, []), ({"width": 0.6}, ["narrow spots"]), ({"spots": 4, "lamda": 1}, ["crowding"])],
+    ("settings", "options", "expected"),
+    [
+        ({}, {"model": "cosmos"}, []),
+        ({"width": 0.6}, {"model": "cosmos"}, ["narrow spots"]),
+        ({"spots": 4, "lamda": 1}, {"model": "cosmos"}, ["crowding"]),
+        ({"width": 0.6, "height": 50000}, {}, []),
+        ({"spots": 4, "lamda": 1}, {}, []),
+        ({"spots": 4, "lamda": 1}, {"spots": 2}, ["crowding"]),
+        ({}, {"priors": {"height_std": 500}}, ["bright spots"]),
+    ],
 )
-def test_real_fits(settings, expected):
+def test_real_fits_record_their_doubts(settings, options, expected):
     data = small(**settings)
-    assert [finding.kind for finding in diagnose(fit(data, device="cpu"), data)] == expected
+    result = fit(data, device="cpu", **options)
+    assert [finding.kind for finding in result.doubts] == expected
+    assert result.doubts == diagnose(result, data) == find_problems(result.posterior, data)
+    assert all(finding.headline in repr(result) for finding in result.doubts)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("excluded", [[], [1]], ids=["one image", "a shard with no AOI in use"])
+def test_next_to_no_images_can_be_checked(excluded):
+    data = small(aois=1, controls=1, frames=1, side=5).excluding(excluded)
+    assert find_problems(ideal_posterior(data).isel(aoi=[0]), data) == []

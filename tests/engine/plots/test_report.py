@@ -12,8 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+import spotfuse
 from harness.tapqir_fit import tapqir_data
-from spotfuse import Fit, InputError, save, simulate
+from spotfuse import Fit, InputError, plots, save, simulate
 from spotfuse.plots import markup, selection
 from spotfuse.plots.report import render_report
 
@@ -45,6 +46,18 @@ def test_the_page_holds_the_results_and_needs_no_network():
     assert "script" not in page.tags and all(link.startswith("data:") for link in page.links)
     rastergram = page.pictures()[0] / 254
     np.testing.assert_allclose(rastergram, fit.posterior["p_specific"][:3, :, 0], atol=0.002)
+
+
+def test_an_adaptive_fit_is_reported_with_what_was_checked():
+    data = simulate(aois=3, controls=3, frames=60, pi=0)
+    result = spotfuse.fit(data, "cpu")
+    text = Page(render_report(result, data)).text
+    for words in ("adaptive model with K = 2", "no specific binding detected", "spots 2"):
+        assert words in text
+    assert "the pixel noise; its correlation" in text and "None of these raised a doubt" in text
+    assert "{" not in text.partition("This run")[2] and "positions" not in text
+    for figure in (plots.plot_convergence(result), plots.plot_aoi(result, data, 1)):
+        figure.savefig(io.BytesIO(), dpi=30)
 
 
 def test_users_text_stays_text():

@@ -36,7 +36,7 @@ def test_every_variable_is_described(fit):
 
 
 def test_prior_log_odds_is_the_logit_of_the_mean_of_pis_draws():
-    posterior = spotfuse.fit(tapqir_data(), "cpu", passes=20).posterior
+    posterior = spotfuse.fit(tapqir_data(), "cpu", model="cosmos", passes=20).posterior
     pi = stats.beta(*np.ravel(GlobalFactor.read(posterior, "pi").beta_concentrations()))
     found = special.expit(posterior["prior_log_odds"].item())
     assert found == pytest.approx(pi.mean(), abs=4 * pi.std() / THETA_DRAWS**0.5)
@@ -139,7 +139,7 @@ def test_a_failed_save_leaves_the_old_result(fit, tmp_path):
 
 def test_limits_that_differ_by_channel_survive_a_file(tmp_path):
     data = simulate(aois=2, controls=1, frames=30, channels=2, background=[100, 900])
-    fit = spotfuse.fit(data, device="cpu", height_prior="learned", passes=5)
+    fit = spotfuse.fit(data, device="cpu", model="cosmos", height_prior="learned", passes=5)
     fit.save(tmp_path, data)
     again = load_fit(tmp_path).at_level(0.5).at_level(0.95)
     assert "height_prior_mean[channel1]" in again.summary().index
