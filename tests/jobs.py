@@ -17,6 +17,7 @@ import xarray as xr
 from spotfuse.cli import main
 from spotfuse.inference import checkpoint
 
+BOTH_MODELS = pytest.mark.parametrize("model", ["cosmos", "adaptive"])
 PATIENCE = 300  # seconds; a first run compiles
 # Children of a server that has done the imports start at once.
 PROCESSES = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")

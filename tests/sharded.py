@@ -36,12 +36,12 @@ def first_gradients(data, **options):
     return found
 
 
-def fit_shard(bounds):
+def fit_shard(bounds, model):
     distributed.init_process_group("gloo")
     rank = distributed.get_rank()
     shard = six_aois().select(slice(*bounds[rank : rank + 2]))
-    torch.save(first_gradients(shard, sharded=True), f"gradients{rank}.pt")
-    fit(shard, "cpu", sharded=True).save(f"fit{rank}")
+    torch.save(first_gradients(shard, model=model, sharded=True), f"gradients{rank}.pt")
+    fit(shard, "cpu", model=model, sharded=True).save(f"fit{rank}")
     distributed.destroy_process_group()
 
 

@@ -121,7 +121,8 @@ class Checkpoints:
             identity = dict(content["identity"])
         except UNREADABLE as error:
             raise InputError(f"the checkpoint {path} is damaged; {advice}") from error
-        for name, value in self.identity.items():
+        # Priors come last, since they also differ when the model does.
+        for name, value in sorted(self.identity.items(), key=lambda item: item[0] == "priors"):
             if not _agree(identity.get(name), value):
                 other = "other" if name.endswith("s") else "another"
                 raise InputError(f"the checkpoint in {self.folder} has {other} {name}; {advice}")

@@ -100,6 +100,8 @@ def test_a_posterior_survives_saving(tmp_path):
     xr.testing.assert_equal(loaded, posterior)
     assert {name: loaded.attrs[name] for name in posterior.attrs} == posterior.attrs
     assert loaded["height_lower"].units == "counts"
+    with h5py.File(tmp_path / "fit.nc") as file:
+        assert file.attrs["format_version"] == 2
 
 
 def test_files_of_version_1_stay_readable():

@@ -23,10 +23,12 @@ class Operations(TorchDispatchMode):
         return operation(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("height_prior", ["paper", "learned"])
-def test_a_pass_neither_reads_nor_sends_values(height_prior):
+@pytest.mark.parametrize(
+    ("model", "height_prior"), [("cosmos", "paper"), ("cosmos", "learned"), ("adaptive", None)]
+)
+def test_a_pass_neither_reads_nor_sends_values(model, height_prior):
     data = spotfuse.simulate(aois=2, controls=1, frames=8, channels=2)
-    fitter = spotfuse.Fitter(data, "cpu", height_prior=height_prior, model="cosmos")
+    fitter = spotfuse.Fitter(data, "cpu", height_prior=height_prior, model=model)
     fitter.step()
     with Operations() as seen:
         fitter.step()

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from jobs import (
+    BOTH_MODELS,
     always_due,
     assert_same_bits,
     command,
@@ -39,12 +40,15 @@ def stopped_at(stop, device="cpu", **options):
 @pytest.mark.parametrize(
     ("stop", "options"),
     [
-        (13, {}),
-        (125, {}),
-        (45, {"passes": 60, "height_prior": "learned"}),
+        (13, {"model": "cosmos"}),
+        (125, {"model": "cosmos"}),
+        (45, {"passes": 60, "height_prior": "learned", "model": "cosmos"}),
         (12, {"passes": 16, "program": "sites"}),
+        (13, {}),
+        (21, {"passes": 30}),
+        (31, {"passes": 39}),
     ],
-    ids=["early", "cooling", "learned", "sites"],
+    ids=["early", "cooling", "learned", "sites", "adaptive", "before the rounds", "in the rounds"],
 )
 def test_a_fit_resumes_to_the_same_bits(stop, options):
     stopped_at(stop, **options)
@@ -57,11 +61,21 @@ def test_a_fit_resumes_to_the_same_bits(stop, options):
     assert_same_bits(resumed, fit(DATA, "cpu", **options))
 
 
+def test_rounds_that_stop_by_themselves_resume_to_the_same_bits(device):
+    with always_due():
+        unbroken = fit(DATA, device, checkpoint="saved")
+    resumed = Fitter(DATA, device, checkpoint="saved")
+    assert resumed.loop.schedule.refine_from <= resumed.passes < unbroken.passes
+    assert_same_bits(fit(DATA, device, checkpoint="saved"), unbroken)
+
+
 @pytest.mark.gpu
-def test_a_fit_on_the_gpu_resumes_to_the_same_bits():
-    stopped_at(45, "cuda")
-    assert Fitter(DATA, "cuda", checkpoint="saved").passes == 40
-    assert_same_bits(fit(DATA, "cuda", checkpoint="saved"), fit(DATA, "cuda"))
+@BOTH_MODELS
+def test_a_fit_on_the_gpu_resumes_to_the_same_bits(model):
+    stopped_at(45, "cuda", model=model)
+    options = {"model": model, "checkpoint": "saved"}
+    assert Fitter(DATA, "cuda", **options).passes == 40
+    assert_same_bits(fit(DATA, "cuda", **options), fit(DATA, "cuda", model=model))
 
 
 @pytest.mark.parametrize(
@@ -120,12 +134,14 @@ def test_a_full_disk_leaves_the_last_results():
         ({"seed": 1}, "seed"),
         ({"priors": {"height_std": 5000}}, "priors"),
         ({"passes": 50}, "passes"),
+        ({"model": "adaptive"}, "model"),
         ({"program": "sites"}, "program"),
     ],
 )
 def test_another_fits_checkpoint_is_refused_or_dropped_when_asked(change, named):
-    stopped_at(10)
-    before, options = contents("saved"), {"data": DATA, "device": "cpu", "checkpoint": "saved"}
+    stopped_at(10, model="cosmos")
+    before = contents("saved")
+    options = {"data": DATA, "device": "cpu", "model": "cosmos", "checkpoint": "saved"}
     with pytest.raises(InputError, match=f"other {named}; delete it"):
         Fitter(**options | change)
     assert contents("saved") == before

@@ -82,13 +82,14 @@ def test_faulty_pixels_and_a_blank_frame_change_nothing_else():
     assert faulty.posterior.attrs["images"] == 6 * 199
 
 
-def test_one_seed_gives_the_same_bits_on_any_number_of_threads():
-    data = spotfuse.simulate(aois=40, controls=31, frames=1001, seed=3)
+@pytest.mark.parametrize(("model", "frames"), [("cosmos", 1001), ("adaptive", 501)])
+def test_one_seed_gives_the_same_bits_on_any_number_of_threads(model, frames):
+    data = spotfuse.simulate(aois=40, controls=31, frames=frames, seed=3)
     posteriors, threads = [], torch.get_num_threads()
     try:
         for count in (1, 2, 3):
             torch.set_num_threads(count)
-            posteriors.append(spotfuse.fit(data, "cpu", 5, passes=24, model="cosmos").posterior)
+            posteriors.append(spotfuse.fit(data, "cpu", 5, passes=24, model=model).posterior)
     finally:
         torch.set_num_threads(threads)
     first, *others = posteriors
@@ -187,7 +188,10 @@ def test_priors_are_settings():
         ({"program": "fast"}, "'fused', 'sites' or"),
         ({"priors": {"gain_sd": 1}}, "no prior setting 'gain_sd'"),
         ({"priors": {"gain_std": float("nan")}}, "gain_std must be a positive number"),
-        ({"priors": {"width_min": 3}}, "not below width_max"),
+        ({"priors": {"width_min": 3}, "model": "cosmos"}, "not below width_max"),
+        ({"priors": {"width_min": 3, "width_max": 2}}, "not below width_max"),
+        ({"model": "hmm"}, "'adaptive' or 'cosmos'"),
+        ({"model": "adaptive", "program": "sites"}, "belongs to the cosmos model"),
         ({"device": "abacus"}, "'cpu' or 'cuda'"),
     ],
 )

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -22,22 +23,26 @@ def folder(tmp_path, monkeypatch):
     save(six_aois(), "data.nc")
 
 
-@pytest.fixture(scope="module")
-def alone():
-    return first_gradients(six_aois()), fit(six_aois(), "cpu")
+@cache
+def alone(model):
+    return first_gradients(six_aois(), model=model), fit(six_aois(), "cpu", model=model)
 
 
-@pytest.mark.parametrize("bounds", [(0, 4, 6), (0, 1, 4, 6)], ids=["2 ranks", "3 ranks"])
-def test_uneven_shards_match_one_process(alone, bounds):
-    ranks = len(bounds) - 1
+@pytest.mark.parametrize(
+    ("model", "bounds"),
+    [("cosmos", (0, 4, 6)), ("cosmos", (0, 1, 4, 6)), ("adaptive", (0, 1, 4, 6))],
+    ids=str,
+)
+def test_uneven_shards_match_one_process(model, bounds):
+    ranks, (gradients, whole) = len(bounds) - 1, alone(model)
     assert not six_aois().on_target[bounds[-2] :].any()
-    assert spawn(fit_shard, bounds, ranks=ranks) == [0] * ranks, printed()
+    assert spawn(fit_shard, bounds, model, ranks=ranks) == [0] * ranks, printed()
     shards = [torch.load(f"gradients{rank}.pt") for rank in range(ranks)]
-    for name, expected in alone[0].items():
+    for name, expected in gradients.items():
         found = [shard[name] for shard in shards]
         for each in [torch.cat(found)] if name in ("q_aois", "q_images") else found:
             assert (each - expected).norm() <= 1e-5 * expected.norm(), name
-    assert_same_result(load_fit("fit0"), alone[1])
+    assert_same_result(load_fit("fit0"), whole)
     assert load_fit("fit0").converged
     assert load_fit(f"fit{ranks - 1}").posterior["aoi"].values.tolist() == [5, 6]
 
@@ -67,6 +72,15 @@ def test_a_killed_rank_ends_the_job_which_resumes_on_other_ranks():
     assert command(f"{FIT} --out unbroken") == 0
     assert_same_result(load_fit("job"), load_fit("unbroken"))
     assert sorted(os.listdir("job")) == [".spotfuse.json", "fit.nc", "report.html", "summary.csv"]
+
+
+def test_the_rounds_resume_on_other_ranks():
+    line, step = f"{FIT} --out job", "spotfuse.api.fitter.Fitter.step"
+    assert spawn(struck, line, step, 33, signal.SIGKILL) == [-signal.SIGKILL]
+    assert spawn(command, line, ranks=2) == [0, 0], printed()
+    assert "checkpoint at pass 30" in printed()
+    assert command(f"{FIT} --out unbroken") == 0
+    assert_same_result(load_fit("job"), load_fit("unbroken"))
 
 
 def test_ranks_agree_on_errors_and_go_on_with_a_batch():
