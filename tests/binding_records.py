@@ -49,3 +49,11 @@ def posterior(log_ratio, frames=None, times=None, on_target=None, mask=None):
     if times is not None:
         dataset.coords["time"] = (("frame", "channel"), np.tile(times[:, None], channels))
     return dataset
+
+
+def scored_posterior(log_ratio, switch=0.0, **options):
+    """As the adaptive model gives it, with evidence for the controls too."""
+    dataset = posterior(log_ratio, **options).assign_attrs(model="adaptive", settings="{}")
+    ratios = {"evidence": log_ratio, "switch_evidence": switch + np.zeros(log_ratio.shape)}
+    dims = dataset["log_odds"].dims
+    return dataset.assign({n: (dims, np.float32(np.atleast_3d(v))) for n, v in ratios.items()})

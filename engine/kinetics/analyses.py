@@ -32,7 +32,8 @@ def rates(
 ) -> pd.DataFrame:
     """Rows kon and koff, columns mean, lower and upper, from the two-state chain.
 
-    Events as frequent as those of the controls are not counted. By default these are transition probabilities per frame; `unit="second"` gives rates.
+    Events as frequent as those of the controls are not counted. By default these are transition
+    probabilities per frame; `unit="second"` gives rates.
     """
     check_level(level)
     channels = read_records(fit, channel, unit)

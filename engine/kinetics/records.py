@@ -11,10 +11,9 @@ import xarray as xr
 
 from spotfuse.errors import InputError
 from spotfuse.kernels.blocks import spans
-from spotfuse.results.diagnostics import stored_doubts
 from spotfuse.kinetics.clock import Clock
-
 from spotfuse.results import HasPosterior
+from spotfuse.results.diagnostics import stored_doubts
 
 Source: TypeAlias = "HasPosterior | xr.Dataset | str | os.PathLike[str]"
 
@@ -157,7 +156,7 @@ def _channel(
     frames, aois = posterior["frame"].values, posterior["aoi"].values[rows]
     times = posterior["time"].values.astype(np.float64) if "time" in posterior.variables else None
     cautions = [each.headline for each in stored_doubts(posterior) if each.channel in (None, name)]
-    if not is_control[rows].any() and "program" in posterior.attrs:
+    if not is_control[rows].any() and "settings" in posterior.attrs:
         cautions.append(NO_CONTROLS if "evidence" in posterior else UNSCORED_CONTROLS)
     ratios, clock = map(np.nan_to_num, (log_ratio, switch)), Clock.of(unit, frames, times)
     detected = bool(posterior["p_binding"] > 0.5) if "p_binding" in posterior else None

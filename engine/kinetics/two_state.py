@@ -52,6 +52,8 @@ class Rates:
         self.controlled, detected = None, records.detected is not False
         self.targets = replace(records.targets(), detected=detected)
         self.plain = fit_two_state(self.targets)
+        if records.detected and not occurs(self.plain, 1):
+            self.targets = replace(self.targets, detected=False)
         if records.is_control.any():
             alike, apparent = fit_two_state(records), self.plain.parameters
             starts = [

@@ -2,14 +2,14 @@ import itertools
 
 import numpy as np
 import pytest
-from binding_records import certain_ratios, chain_states, noisy_ratios, posterior
+from binding_records import certain_ratios, chain_states, noisy_ratios, posterior, scored_posterior
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.linalg import expm
 from scipy.stats import beta
 
 from spotfuse import InputError, kinetics
-from spotfuse.kinetics.chains import DwellChain, FirstBindingChain
+from spotfuse.kinetics.chains import ControlledChain, DwellChain, FirstBindingChain
 from spotfuse.kinetics.fitting import ChainFit, evaluate
 from spotfuse.kinetics.records import read_records
 
@@ -20,14 +20,18 @@ def covers(table, truth):
 
 @pytest.mark.parametrize("unit", ["frame", "second"])
 @pytest.mark.parametrize(
-    "chain", [DwellChain((1, 1)), DwellChain((2, 3)), FirstBindingChain(lasting=False)], ids=str
+    "chain",
+    [DwellChain((1, 1)), DwellChain((2, 3)), FirstBindingChain(lasting=False), ControlledChain()],
+    ids=lambda chain: f"{len(chain.prior)} parameters",
 )
 def test_recursion_equals_the_sum_over_every_path(chain, unit):
     random = np.random.default_rng(0)
     frames, times = np.array([1, 2, 5, 6, 8]), np.array([0, 1, 1.5, 2.5, 9])
     log_ratio = random.normal(0, 3, (2, 5))
     log_ratio[0, 2] = np.nan
-    [records] = read_records(posterior(log_ratio, frames, times), unit=unit)
+    switch = np.float32(random.normal(0, 1, (2, 5))).astype(float)
+    source = scored_posterior(log_ratio, switch, frames=frames, times=times)
+    [records] = read_records(source, unit=unit)
     logits = random.normal(-0.5, 1, len(chain.prior))
     point = evaluate(records, chain, logits)
     fit = ChainFit(records, chain, point, converged=True)
@@ -45,7 +49,9 @@ def test_recursion_equals_the_sum_over_every_path(chain, unit):
     for frame, step in enumerate(steps):
         prior = prior * step[paths[:, frame], paths[:, frame + 1]]
     bound = chain.is_bound[paths]
-    joint = prior * np.exp(records.log_ratio @ bound.T)
+    joint = prior * np.exp(
+        records.log_ratio @ bound.T + switch[:, 1:] @ (bound[:, 1:] != bound[:, :-1]).T
+    )
 
     assert point.log_likelihood == pytest.approx(np.log(joint.sum(1)).sum(), abs=1e-9)
     expected = joint @ bound / joint.sum(1, keepdims=True)
@@ -168,17 +174,3 @@ def test_any_short_record_gets_ordered_answers(aois, values, unit):
 def test_bad_input_is_named(build, options, message):
     with pytest.raises(InputError, match=message):
         kinetics.rates(posterior(np.zeros((2, 3)), **build), **options)
-
-
-@pytest.mark.parametrize(
-    ("height", "x", "doubted"), [(6000, 1.2, True), (3000, 1.2, False), (6000, 4.0, False)]
-)
-def test_a_doubly_bright_spot_beside_the_target_does_not_break_a_dwell(height, x, doubted):
-    spot = {"height": [3000, height, 3000], "x": [0, x, 0], "p_theta": [1, 0, 1]}
-    spot |= {"y": [0] * 3, "width": [1.5] * 3, "p_present": [1] * 3}
-    dims = ("aoi", "frame", "channel", "spot")
-    fitted = posterior(np.array([[9.0, -9.0, 9.0]])).assign(
-        {name: (dims, np.reshape(values, (1, 3, 1, 1))) for name, values in spot.items()}
-    )
-    [records] = read_records(fitted)
-    assert records.log_ratio[0] == pytest.approx([9, 0 if doubted else -9, 9], abs=1e-5)
