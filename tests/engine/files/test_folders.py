@@ -133,7 +133,7 @@ def test_a_failed_rename_is_undone(error, call, monkeypatch):
 def test_a_kill_leaves_no_mixture_and_the_next_command_restores_the_old_fit(call):
     assert command(f"fit a.nc {FIT}") == 0 and command("export r") == 0
     before = contents("r")
-    line = f"fit b.nc {FIT} --overwrite"
+    line = f"fit b.nc {FIT} --model cosmos --overwrite"  # too short for a checkpoint
     assert spawn(struck, line, "os.replace", call, signal.SIGKILL) == [-signal.SIGKILL]
     left = {path: text for path, text in contents("r").items() if STAGE not in path.parts}
     assert len({before[path] == left[path] for path in left if path in before}) <= 1

@@ -18,7 +18,7 @@ from jobs import (
 from spotfuse import Fitter, InputError, fit, load_fit, save, simulate
 
 DATA = simulate(2, 2, 100, seed=4)
-FIT = "fit data.nc --cpu --passes 36 --out"
+FIT = "fit data.nc --cpu --model cosmos --passes 36 --out"
 RESULTS = [".spotfuse.json", "fit.nc", "report.html", "summary.csv"]
 STEP = "spotfuse.api.fitter.Fitter.step"
 

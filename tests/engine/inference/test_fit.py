@@ -82,14 +82,16 @@ def test_faulty_pixels_and_a_blank_frame_change_nothing_else():
     assert faulty.posterior.attrs["images"] == 6 * 199
 
 
-@pytest.mark.parametrize(("model", "frames"), [("cosmos", 1001), ("adaptive", 501)])
-def test_one_seed_gives_the_same_bits_on_any_number_of_threads(model, frames):
+@pytest.mark.parametrize(
+    ("model", "frames", "passes"), [("cosmos", 1001, 24), ("adaptive", 251, 36)]
+)
+def test_one_seed_gives_the_same_bits_on_any_number_of_threads(model, frames, passes):
     data = spotfuse.simulate(aois=40, controls=31, frames=frames, seed=3)
     posteriors, threads = [], torch.get_num_threads()
     try:
         for count in (1, 2, 3):
             torch.set_num_threads(count)
-            posteriors.append(spotfuse.fit(data, "cpu", 5, passes=24, model=model).posterior)
+            posteriors.append(spotfuse.fit(data, "cpu", 5, passes=passes, model=model).posterior)
     finally:
         torch.set_num_threads(threads)
     first, *others = posteriors

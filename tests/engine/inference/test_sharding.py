@@ -63,7 +63,7 @@ def test_a_killed_rank_ends_the_job_which_resumes_on_other_ranks():
     assert spawn(struck, line, step, 15, signal.SIGKILL, 1, ranks=3) == [1, -signal.SIGKILL, 1]
     assert printed().startswith("error: lost contact with another rank")
     assert printed().count("\n") == 1
-    # Rank 0 dies with only rank 1's file of pass 30 written.
+    # Rank 0 dies with only rank 1's file of the checkpoint after pass 20's written.
     write = "spotfuse.inference.checkpoint.atomic_write"
     assert spawn(struck, line, write, 2, signal.SIGKILL, ranks=2) == [-signal.SIGKILL, 1]
     assert "checkpoint at pass 10" in printed()
