@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -43,21 +43,31 @@ class Point(NamedTuple):
     moves: np.ndarray  # (state, next) expected counts over all steps
 
 
+@cache
+def _possible(chain: Chain) -> np.ndarray:
+    """(state, next) moves that a step of any length can make, or the first frame from state 0."""
+    initial, _, jump = chain.layout(np.full(len(chain.prior), 0.5))
+    possible = np.linalg.matrix_power(jump + np.eye(len(jump)), len(jump)) > 0
+    possible[0] |= initial.any(axis=0)
+    return possible
+
+
 def sweeps(
     records: Records, chain: Chain, initial: np.ndarray, transition: np.ndarray
 ) -> Iterator[Sweep]:
-    bound, states = chain.is_bound.tolist(), len(chain.is_bound)
-    edges = [Edge(a, 2 * bound[a] + bound[b], b) for a in range(states) for b in range(states)]
+    bound, states, possible = chain.is_bound.tolist(), len(chain.is_bound), _possible(chain)
+    edges = [Edge(a, 2 * bound[a] + bound[b], b) for a, b in np.argwhere(possible).tolist()]
     kind = torch.tensor([0, *records.clock.kind + 1], dtype=torch.int32, device="cpu")
     for rows, evidence in records.blocks:
         # The first frame has a kind of step to itself, out of state 0.
         chances = np.zeros((1 + len(transition), states, states, evidence.shape[-1]))
         chances[0, 0] = initial[records.is_control[rows].astype(int)].T
         chances[1:] = transition[..., None]
-        given = torch.from_numpy(evidence), edges, torch.from_numpy(chances).flatten(1, 2), kind
+        given = torch.from_numpy(evidence), edges, torch.from_numpy(chances[:, possible]), kind
         paths = forward_backward(*given, slopes=True, groups=[edge.to for edge in edges])
-        scale, belief, slopes, smoothed = (each.numpy() for each in paths[:4])
-        slopes = slopes.reshape(chances.shape)
+        scale, belief, by_edge, smoothed = (each.numpy() for each in paths[:4])
+        slopes = np.zeros(chances.shape)
+        slopes[:, possible] = by_edge
         yield Sweep(rows, belief[1:, 0], smoothed, scale, slopes[0, 0], slopes[1:])
 
 

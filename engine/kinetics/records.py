@@ -18,7 +18,7 @@ from spotfuse.results.diagnostics import stored_doubts
 Source: TypeAlias = "HasPosterior | xr.Dataset | str | os.PathLike[str]"
 
 CERTAIN = 60.0  # nats; no transition is unlikely enough to outweigh more
-BLOCK_AOIS = 256
+BLOCK_AOIS = 80  # rows a power of two apart would share cache sets, at twice the time
 NO_CONTROLS = (
     "With no control AOIs, false events on the bare surface cannot be told from binding to the "
     "target, so kon may include them."
