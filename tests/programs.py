@@ -30,7 +30,7 @@ def own_pyro_state():
 
 
 def inputs_of(data, device="cpu", height_prior="paper", **settings):
-    settings |= {"learned": Settings.choose(None, height_prior=height_prior).learned}
+    settings["learned"] = Settings.choose(None, model="cosmos", height_prior=height_prior).learned
     usable = data.mask[:, None, None].expand(data.shape)
     tensors = (data.images, data.xy.float(), data.on_target, usable)
     noise = torch.full(data.shape[2:], 160.0, dtype=torch.float64, device=device)
