@@ -1,6 +1,6 @@
 """What the fit loop and a model ask of each other."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -39,6 +39,9 @@ class Chunks(Protocol):
     def change(self, **fields: Any) -> None:
         """Set these fields of every chunk's inputs."""
 
+    def edit(self, function: Callable[[Inputs], Inputs]) -> None:
+        """Replace every chunk's inputs, on the device or the host, wherever they live."""
+
     def gather(self, each: list[Any]) -> list[Any]:
         """From a value for each of this rank's chunks, those of every rank."""
 
@@ -51,6 +54,7 @@ class Footprint(NamedTuple):
     result: int
     in_block: int  # beside its pixels, in work that takes one block of images at a time
     chunk_bytes: dict[str, float]  # the working memory that suits each kind of device
+    pixel_copies: int = 0  # that the model may make and keep
 
 
 class Pacing(NamedTuple):

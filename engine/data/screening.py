@@ -68,7 +68,10 @@ def check_offset(counts: Mapping[str, Any]) -> None:
             f"lowest value, and the limit is {MAX_SHARE_BELOW_OFFSET:.0%}"
         )
     if blank and not pixels:
-        raise InputError("every image is blank: constant, or no brighter than the offset")
+        raise InputError(
+            "every image is blank: constant, or no brighter than the offset. "
+            "Was the offset measured in the light?"
+        )
 
 
 def _writable_copy(images: Tensor, offset: Offset) -> Tensor:

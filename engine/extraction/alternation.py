@@ -134,10 +134,10 @@ def _periodic(light: np.ndarray, period: int) -> np.ndarray | None:
         starts = np.arange(0, len(trace), count * period // 2).clip(max=len(trace) - count * period)
         windows = trace[starts[:, None] + np.arange(count * period)]
         # Each step within a cycle, against the change from one cycle to the next. A trend or a
-        # wash makes no step both up and down, and a few odd frames do not move a median.
+        # wash makes no step both up and down, and a few odd frames do not move most cycles.
         steps = np.diff(windows, append=windows[:, -period:][:, :1]).reshape(-1, count, period)
-        typical = np.median(steps, 1)
-        swing = np.minimum(typical.max(1), -typical.min(1))
+        rise, fall = np.quantile(steps, [0.35, 0.65], axis=1)
+        swing = np.minimum(rise.max(1), -fall.min(1))
         noise = np.quantile(np.abs(windows[:, period:] - windows[:, :-period]), 0.75, axis=1)
         least = np.maximum(noise * max(2, 32 / count), _FLICKER * np.abs(windows).max(1))
         if (swing > least).any():

@@ -1,5 +1,6 @@
 """What is taken from each frame as the movie streams past: the AOIs, and the dark pixels."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from spotfuse.extraction.frames import Movie
 from spotfuse.kernels import Offset
 
 KEPT_WEIGHT = 0.995
+STRAY_SHARE = 0.25  # of the frames at the commonest level
 MAX_FRACTIONAL_VALUES = 2048
 _BLOCK_PIXELS = 1 << 18
 FIELD_FRAMES = 10  # averaged for the check picture
@@ -39,39 +41,63 @@ class Box(NamedTuple):
 
 
 class DarkPixels:
-    """Counts each value over all frames and channels, in bounded memory."""
+    """Counts each value over all channels and all but the stray frames, in bounded memory."""
 
     def __init__(self) -> None:
         self.means: list[float] = []  # one per frame added
+        self._constant = _Tally()
+        self._by_level: defaultdict[int, _Tally] = defaultdict(_Tally)
+        self._noise = 0.0  # of a pixel, which is the unit of the levels
+
+    def add(self, pixels: np.ndarray) -> None:
+        self.means.append(mean := float(pixels.mean(dtype=float)))
+        if not np.isfinite(mean):
+            raise InputError("the dark pixels hold NaN or infinity")
+        if pixels.min() == pixels.max():
+            return self._constant.add(pixels)
+        self._noise = self._noise or float(abs(np.diff(pixels.ravel().astype(float))).mean())
+        self._by_level[round(mean / self._noise)].add(pixels)
+
+    def offset(self, bin_size: int) -> Offset:
+        """A frame is stray if it is constant and others are not, or if few are near its level."""
+        levels, total = self._by_level, _Tally()
+        near = {a: sum(levels[b].frames for b in (a - 1, a, a + 1) if b in levels) for a in levels}
+        usual = [levels[a] for a in levels if near[a] >= STRAY_SHARE * max(near.values())]
+        mostly_constant = sum(each.frames for each in usual) < STRAY_SHARE * self._constant.frames
+        for tally in [self._constant, *usual] if mostly_constant else usual:
+            total.merge(*tally.histogram())
+        return _merge_bins(*_fold_tail(*total.histogram()), bin_size)
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.frames = 0
         self._pending: list[np.ndarray] = []
         self._values: np.ndarray = np.empty(0)
         self._counts: np.ndarray = np.empty(0)
         self._step = 0.0
 
     def add(self, pixels: np.ndarray) -> None:
-        self.means.append(float(pixels.mean(dtype=float)))
-        if not np.isfinite(self.means[-1]):
-            raise InputError("the dark pixels hold NaN or infinity")
+        self.frames += 1
         self._pending.append(pixels.flatten())
         if len(self._pending) * pixels.size >= _BLOCK_PIXELS:
             self._count_pending()
 
-    def offset(self, bin_size: int) -> Offset:
+    def histogram(self) -> tuple[np.ndarray, np.ndarray]:
         if self._pending:
             self._count_pending()
-        return _merge_bins(*_fold_tail(self._values, self._counts), bin_size)
+        return self._values, self._counts
 
     def _count_pending(self) -> None:
         pixels = np.concatenate(self._pending)
         self._pending.clear()
-        values: np.ndarray
-        counts: np.ndarray
         if pixels.dtype.kind == "u" and pixels.itemsize <= 2:
             counts = np.bincount(pixels)
-            values = np.flatnonzero(counts)
-            counts = counts[values]
+            self.merge(np.flatnonzero(counts), counts[counts > 0])
         else:
-            values, counts = np.unique(pixels, return_counts=True)
+            self.merge(*np.unique(pixels, return_counts=True))
+
+    def merge(self, values: np.ndarray, counts: np.ndarray) -> None:
         values, counts = np.append(self._values, values), np.append(self._counts, counts)
         if not self._step and (values % 1).any() and len(set(values)) > MAX_FRACTIONAL_VALUES:
             # Processed movies can have as many values as pixels: round to a fine grid.

@@ -26,6 +26,8 @@ from spotfuse.files.stamps import unbunched
 
 DEFAULT_SIDE = 14
 _POSITION_BYTES = 64  # per image: the target in the field and in its crop, and the crop's corner
+NOISIER = 1.2
+IN_THE_LIGHT = "the offset was measured in the light, so use an unlit --offset-box or a dark movie"
 _SAMPLED_IMAGES = 2000
 
 
@@ -128,9 +130,8 @@ def run(request: Request) -> Extraction:
     )
     if not data.mask.any():
         raise InputError("every AOI is excluded or leaves the field")
-    notes += check_against_pixels(data)
-    if box:
-        notes += check_box_is_clear(box, crops, data.aoi_numbers)
+    overlap = check_box_is_clear(box, crops, data.aoi_numbers) if box else []
+    notes += check_against_pixels(data, overlap)
     lengths = [len(frames)] * len(movies) if box else [movie.count for movie in dark_movies]
     dark_means = np.split(np.array(dark.means), np.cumsum(lengths)[:-1]) if lengths else []
     notes = list(dict.fromkeys(notes))  # channels that share a file repeat its notes
@@ -250,21 +251,29 @@ def _check_finite(images: np.ndarray, numbers: np.ndarray, positions: np.ndarray
             raise InputError(f"AOI {number} has NaN or infinite pixels in frame {frame}")
 
 
-def check_against_pixels(data: Dataset) -> list[str]:
+def check_against_pixels(data: Dataset, overlap: Sequence[str] = ()) -> list[str]:
     """Refuse now what a fit would refuse later, and return the lesser doubts."""
     offset, used = data.offset, data.mask.numpy()
     rows = np.flatnonzero(used)
     count = len(rows) * data.shape[1]
     picks = np.random.default_rng(0).choice(count, min(count, _SAMPLED_IMAGES), replace=False)
     sample = data.images.numpy()[rows[picks // data.shape[1]], picks % data.shape[1]]
-    doubts = []
+    doubts = [*overlap]
     spread = offset.variance**0.5
+    # Light only adds noise. Differences cancel the background, but keep some of every spot.
+    noise = np.sqrt(np.square(np.diff(sample.astype(np.float32))).mean((0, 2, 3)).max() / 2)
     for channel, name in enumerate(data.channels):
         level = sample[:, channel].mean(dtype=float)
         comparison = f"its mean is {offset.mean:.1f}, and that of the AOIs in {name} is {level:.1f}"
         if level < offset.mean - spread and np.median(sample[:, channel]) > offset.lowest:
             raise InputError(f"the offset is above the pixels: {comparison}")
+        if noise and spread > NOISIER * noise:
+            raise InputError(
+                f"{IN_THE_LIGHT}: its sd is {spread:.3g}, but the AOIs' only {noise:.3g}"
+            )
         if level < offset.mean + spread / 2:
+            if overlap:
+                raise InputError(f"{IN_THE_LIGHT}: {overlap[0]}; {comparison}")
             doubts.append(f"the offset may have been measured in the light: {comparison}")
     if (sample <= offset.lowest).mean() > MAX_SHARE_BELOW_OFFSET / 2:  # then pay for a full count
         counts = screen(data.images, offset).counts

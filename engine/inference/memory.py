@@ -41,7 +41,7 @@ def plan_chunks(
     aois, frames, channels = data.shape
     per_aoi, area = frames * channels, data.side**2
     held = area * data.images.element_size() + 13  # bytes an image: pixels, target, index and mask
-    state, working, result, in_block, chunk_bytes = model
+    state, working, result, in_block, chunk_bytes, copies = model
     in_block += BLOCK_BYTES_PER_PIXEL * area
     particles = max(1, IMAGES_PER_ROUND // (aois * per_aoi))
     if budget is not None and not (isinstance(budget, Real) and budget > 0):
@@ -71,6 +71,7 @@ def plan_chunks(
     on_host = (
         result + (state if streamed or device.type == "cpu" else 0) + held * data.images.is_cpu
     )
+    on_host += copies * held * (streamed or device.type == "cpu")
     host = per_aoi * (aois * on_host + 2 * gathered * result)
     if host > (installed := _free_bytes(torch.device("cpu"))):
         raise InputError(

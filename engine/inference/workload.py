@@ -1,13 +1,14 @@
 """Screen the data and cut it into chunks, which live on the device or visit it from the host."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
-from spotfuse.data import Dataset, check_offset, screen
+from spotfuse.data import Dataset, check_offset, screen, upsets
 from spotfuse.errors import InputError
 from spotfuse.inference.memory import Plan
 from spotfuse.inference.ranks import Ranks
@@ -46,6 +47,7 @@ class Workload:
         for counts in self.gather(found):
             self.counts.update(counts)
         check_offset(self.counts)
+        self._leave_out_upsets(*data.shape[1:])
         if not self.counts["images"]:
             raise InputError("every AOI is masked, so there is nothing to fit")
         self.fingerprint = ranks.fingerprint(digests, data.offset)
@@ -55,8 +57,11 @@ class Workload:
         return self.chunks[0].inputs
 
     def change(self, **fields: Any) -> None:
+        self.edit(lambda inputs: replace(inputs, **fields))
+
+    def edit(self, function: Callable[[Inputs], Inputs]) -> None:
         for chunk in self.chunks:
-            chunk.inputs = replace(chunk.inputs, **fields)
+            chunk.inputs = function(chunk.inputs)
 
     def gather(self, each: list[Any]) -> list[Any]:
         return [value for rank in self.ranks.share(each) for value in rank]
@@ -72,6 +77,23 @@ class Workload:
             for name, value in state.items():
                 home = chunk.state.get(name)
                 chunk.state[name] = value.cpu() if home is None else home.copy_(value)
+
+    def _leave_out_upsets(self, frames: int, channels: int) -> None:
+        every, dark = -(-self.aois // upsets.MOST_AOIS), self.inputs.offset.mean
+        found = [
+            upsets.features(chunk.inputs.images[row], chunk.inputs.usable[row], dark)
+            for chunk in self.chunks
+            for row in range(-chunk.rows.start % every, len(chunk.rows), every)
+        ]
+        upset = upsets.find_upsets(self.gather(found), frames, channels)
+        self.upset_frames = self.frames[np.flatnonzero(upset.any(1))]
+        dropped = []
+        for chunk in self.chunks if upset.any() else ():
+            out = chunk.inputs.usable & chunk.inputs.usable.new_tensor(upset)
+            chunk.inputs = replace(chunk.inputs, usable=chunk.inputs.usable & ~out)
+            dropped.append(int(out.sum()))
+        self.counts["upset"] = sum(self.gather(dropped))
+        self.counts["images"] -= self.counts["upset"]
 
     def _add_chunk(self, data: Dataset, first: int, digests: list[bytes]) -> dict[str, int]:
         device, rows = self.device, range(first, first + data.shape[0])

@@ -21,7 +21,15 @@ from spotfuse.results.summary import SCORES, describe_model, format_number, summ
 
 MOST_CHANNELS = len(style.LINE_COLOURS)
 STRIP_FRAMES, WORST_AOIS, TRACE_STEPS = 14, 4, 240
-FACTS_SHOWN_ELSEWHERE = ("converged", "level", "passes", "settings", "doubts", "priors_used")
+FACTS_SHOWN_ELSEWHERE = (
+    "converged",
+    "level",
+    "passes",
+    "settings",
+    "doubts",
+    "priors_used",
+    "upset_frames",
+)
 
 
 def diagnose(fit: HasPosterior, data: Images) -> list[Finding]:

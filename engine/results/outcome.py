@@ -48,6 +48,14 @@ def _doubts(posterior: xr.Dataset, data: Dataset, ranks: Ranks) -> str:
     return json.dumps(list(doubts.values()))
 
 
+def _forget_blank_channels(posterior: xr.Dataset, names: list[str]) -> None:
+    """With no image in use, a channel's estimates would only repeat their priors."""
+    seen = posterior["p_specific"].notnull().any(("aoi", "frame"))
+    for name, values in posterior.data_vars.items() if not seen.all() else ():
+        if "channel" in values.dims and str(name).startswith(tuple(names)):
+            posterior[name] = values.where(seen)
+
+
 def posterior_of(loop: Loop, data: Dataset, attrs: dict[str, Any]) -> xr.Dataset:
     model, workload, history = loop.model, loop.workload, loop.read_history()
     counts, (elbo, elbo_se) = dict(workload.counts), loop.final_elbo()
@@ -68,10 +76,12 @@ def posterior_of(loop: Loop, data: Dataset, attrs: dict[str, Any]) -> xr.Dataset
         "rival_passes": loop.all_proposal_visits() / images,  # the proposals' work
         "converged": loop.schedule.converged and loop.schedule.settled and loop.done,
         "fingerprint": workload.fingerprint,
+        "upset_frames": json.dumps(workload.upset_frames.tolist()),
     }
     found |= attrs | model.facts() | {f"excluded_{name}": count for name, count in counts.items()}
     arrays |= {n: value.numpy() for n, value in estimates.items() if isinstance(value, Tensor)}
     factors = {name: _factor(guide) for name, guide in estimates.items() if name not in arrays}
     posterior = build_posterior(arrays, factors, coords=coords, traces=traces, attrs=found)
+    _forget_blank_channels(posterior, [*estimates])
     posterior.attrs["doubts"] = _doubts(posterior, data, workload.ranks)
     return posterior

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from spotfuse.kernels.blocks import cores_for_kernels
 from spotfuse.kernels.guide import MOST_SPOTS, empty_guide
-from spotfuse.model.adaptive import summaries, survey
+from spotfuse.model.adaptive import levelling, summaries, survey
 from spotfuse.model.adaptive.exposure import transition
 from spotfuse.model.adaptive.learning import CONTROLS_FROM, Known, Learned, RecordPriors, Tallies
 from spotfuse.model.adaptive.records import Records, blocks
@@ -53,7 +53,7 @@ class Adaptive(Cosmos):
         on_cpu = spots.chunk_bytes["cpu"] * ROUND_BYTES / spots.working
         chunk_bytes = spots.chunk_bytes | {"cpu": on_cpu}
         return spots._replace(
-            working=ROUND_BYTES, result=spots.result + 12, chunk_bytes=chunk_bytes
+            working=ROUND_BYTES, result=spots.result + 12, chunk_bytes=chunk_bytes, pixel_copies=1
         )
 
     def __init__(self, chunks: Chunks, settings: Settings) -> None:
@@ -72,6 +72,7 @@ class Adaptive(Cosmos):
 
     def _configure(self, camera: Camera) -> None:
         chunks, settings = self.chunks, self.settings
+        chunks.edit(lambda inputs: levelling.levelled(inputs, camera))
         found = chunks.gather([survey.sample(chunk.inputs, chunks.aois) for chunk in chunks])
         samples = [torch.cat(channel) for channel in zip(*found, strict=True)]
         with cores_for_kernels():  # one thread, so that no sum depends on how many there are
@@ -207,6 +208,8 @@ class Adaptive(Cosmos):
         for name in ("nonspecific_stay", "exposure"):
             size = (found[name].concentration * (1 / means[name] - 1)).clamp(min=2)
             found[name] = AffineBeta(means[name], size, 0.0, 1.0)
+        if not known.learns_heights:
+            del found["height_prior_mean"], found["height_prior_shape"]
         found["proximity"] = Gamma(means["proximity"][0], found["proximity"].concentration[0])
         # Frames that remember each other are worth fewer independent ones, but one for each AOI.
         memory = torch.tensor(learned.memory)

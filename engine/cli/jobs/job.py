@@ -34,6 +34,7 @@ _LEFT_OUT = {
     "saturated": "saturated pixel{}",
     "extreme": "extreme pixel{}",
     "blank": "blank image{}",
+    "upset": "image{} of frames in which the whole field changed",
 }
 
 
@@ -188,7 +189,9 @@ def fit_one(job: Job, source: Path, folder: Path) -> None:
 
 
 def left_out(fit: Fit) -> str:
-    counts = {words: fit.posterior.attrs[f"excluded_{name}"] for name, words in _LEFT_OUT.items()}
+    counts = {
+        words: fit.posterior.attrs.get(f"excluded_{name}") for name, words in _LEFT_OUT.items()
+    }
     counts["excluded AOI{}"] = int((~fit.posterior["mask"].values).sum())
     found = [f"{n:,} {words.format('s' * int(n != 1))}" for words, n in counts.items() if n]
     return f"Left out: {', '.join(found) or 'nothing'}."

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tifffile
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from movie_files import aoiinfo, write_mat
 from pytest import approx
@@ -40,6 +40,7 @@ def test_lasers_are_separated_by_their_brightness(levels, period, count):
 
 @seeded
 @given(st.integers(8, 300), st.integers(0, 1000))
+@example(300, 31)  # four lost frames lie a multiple of 34 apart
 def test_noise_bleaching_washes_and_lost_frames_are_not_lasers(count, seed):
     rng = np.random.default_rng(seed)
     levels = np.geomspace(300, rng.uniform(20, 300), count) * rng.normal(1, 0.05, count)

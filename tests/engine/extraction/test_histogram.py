@@ -94,10 +94,14 @@ def test_nan_in_the_box():
 
 def test_a_box_in_the_light():
     movie = np.random.default_rng(0).normal(300, 20, MOVIE.shape).astype(np.uint16)
-    with pytest.warns(ExtractionWarning) as caught:
+    with pytest.raises(InputError, match=r"measured in the light.*overlaps AOI 1"):
         extract(movie, XY, offset_box=(20, 10, 8))
-    assert "measured in the light" in str(caught[0].message)
-    assert "overlaps AOI 1" in str(caught[1].message)
+    with pytest.warns(ExtractionWarning, match="may have been measured in the light"):
+        extract(movie, XY, offset_box=BOX)
+    half_dark = movie.copy()
+    half_dark[:, :, :4] -= 200
+    with pytest.raises(InputError, match=r"measured in the light.*its sd is"):
+        extract(half_dark, XY, offset_box=BOX)
     movie[:, :, :8] += 25
     with pytest.raises(InputError, match="the offset is above the pixels"):
         extract(movie, XY, offset_box=BOX)
