@@ -31,7 +31,7 @@ def measure(film: Film, fit: spotfuse.Fit) -> dict[str, Any]:
     targets, posterior = film.on_target, fit.posterior
     z, p = film.bound[..., 0] >= 0.5, posterior["p_specific"].values[targets, :, 0]
     states = kinetics.state_probabilities(fit).values[targets, :, 0] > 0.5
-    rates, dwells = kinetics.rates(fit), kinetics.dwell_times(fit)
+    rates, dwells = kinetics.rates(fit, unit="second"), kinetics.dwell_times(fit)
     found = {
         "p": p.ravel(),
         "z": z.ravel(),

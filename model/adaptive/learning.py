@@ -105,7 +105,7 @@ class Known(NamedTuple):
     steps: Array  # (kind - 1,): in frames. Kind 0 leads into the first frame
     side: int
     priors: Any
-    width_limits: tuple[float, float]  # those that a user has set, or else loose ones
+    width_limits: tuple[Array, float]
     learns_heights: bool
 
 

@@ -29,6 +29,7 @@ ROUND_BYTES = 3200  # an image's likelihoods, beliefs and tallies
 # The rounds have settled when the counts of bound frames, of bindings and of nonspecific spots
 # change by less than this share, or by a tenth of their chance variation.
 SETTLED = 0.003
+NARROWEST = 0.9  # of the fitted spots' width
 FEWEST_ROUNDS = CONTROLS_FROM + 4
 REPORTED = {  # the name in the posterior: that in `Learned`
     "proximity": "jitter",
@@ -110,7 +111,12 @@ class Adaptive(Cosmos):
         light = (np.log(mean) - (np.log(mean) * used).sum(0) / used.sum(0).clip(1)) * used
         error, learns = np.sqrt(4 * np.pi * self.camera.variance(mean)), "height" in inputs.learned
         given = self.settings.priors
-        widths = given.get("width_min", 0.3), given.get("width_max", inputs.side / 2)
+        # A camera's fixed pattern is steady and sharp, and would draw a free width down to itself.
+        fitted = self.globals.guides(inputs)["width_prior_mean"].mean.cpu().numpy()
+        least = np.maximum(
+            NARROWEST * fitted.clip(max=usual_width(inputs)), given.get("width_min", 0)
+        )
+        widths = least, given.get("width_max", inputs.side / 2)
         gain = (
             np.nan_to_num(self.moment_gains / self.camera.gain, nan=1).clip(0.8, 1.25)
             * self.camera.gain

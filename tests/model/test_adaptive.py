@@ -10,7 +10,7 @@ from spotfuse import kinetics
 from spotfuse.model.adaptive.exposure import Frame, transition
 from spotfuse.results.summary import classification
 
-SMALL = {"size": 112, "frames": 200, "targets": 22, "controls": 8}
+SMALL = {"size": 112, "targets": 22, "controls": 8}
 
 
 def fitted(scene, **changes):
@@ -23,7 +23,9 @@ def test_states_and_rates(scene, mcc):
     film, fit = fitted(scene)
     states = kinetics.state_probabilities(fit).values[film.on_target] > 0.5
     assert fit.converged and classification(states, film.bound >= 0.5)["mcc"] > mcc
-    np.testing.assert_allclose(kinetics.rates(fit)["mean"], [*film.kon, *film.koff], rtol=0.15)
+    np.testing.assert_allclose(
+        kinetics.rates(fit, unit="second")["mean"], [*film.kon, *film.koff], rtol=0.15
+    )
 
 
 def test_each_targets_true_place_and_the_spots_width_are_learned():
