@@ -88,7 +88,8 @@ class Settings:
         others = {name: value for name, value in others.items() if value is not None}
         paper = [n for n in ("height_prior", "width_prior") if others.get(n) == "paper"]
         implied = paper + ["program"] * ("program" in others)
-        model = MODELS.get(model or ("cosmos" if implied else "adaptive"), model)
+        model = model or ("cosmos" if implied else "adaptive")
+        model = MODELS.get(model, model)
         if model not in MODELS.values():
             raise InputError(f"model must be 'adaptive' or 'cosmos': {model!r}")
         if model == "adaptive" and implied:
@@ -100,7 +101,8 @@ class Settings:
         else:
             heights = "paper" if "height_std" in given else "learned"
             usual = {"spots": None, "height_prior": heights, "width_prior": "learned"}
-        return cls(given, means, model, **usual | {"program": "fused"} | others)
+        usual["program"] = "fused"
+        return cls(given, means, model, **usual | others)
 
     def __post_init__(self) -> None:
         limits = {"seed": (0, 2**32 - 1), "spots": (1, MOST_SPOTS), "max_passes": (1, MOST_PASSES)}

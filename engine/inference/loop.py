@@ -74,7 +74,7 @@ class Loop:
             if not rows.isfinite().all():
                 raise InputError(
                     f"the ELBO is not finite by pass {self.passes}: the model cannot explain these "
-                    "images with these priors and this offset. Was the offset measured in the light?"
+                    "images with these priors and this offset. Was that measured in the light?"
                 )
             self.history, self._unread = torch.cat([self.history, rows]), []
         return self.history

@@ -29,6 +29,8 @@ class Chain(Protocol):
 
     def layout(self, parameters: np.ndarray) -> Layout: ...
 
+    def __hash__(self) -> int: ...
+
 
 class Mixture(NamedTuple):
     """The dwell times of one state, bound or unbound. Each field is (..., component)."""

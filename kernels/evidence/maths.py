@@ -285,7 +285,8 @@ class ImageEvidence:
             return form
 
         logs, heights = Array(1 + CELLS, len(SHARES)), Array(CELLS, 2)
-        logs[0] = first = [0.0, *(_one_spot(jittered(alone), own, p) for p in priors.values())]
+        first: list[Number] = [0.0, *(_one_spot(jittered(alone), own, p) for p in priors.values())]
+        logs[0] = first
         best = Cell(_largest(first))
         blur = given.cell / given.width * layout.CELL_BLUR
         for row in loop(GRID):
@@ -330,7 +331,8 @@ class ImageEvidence:
         store(0)
         for c in loop(CELLS):
             weight = store(c + 1)
-            for total, value in zip(moments, [1.0, *heights[c]], strict=True):
+            moments[0].value += weight
+            for total, value in zip(moments[1:], heights[c], strict=True):
                 total.value += weight * value
         mean, square = (total.value / moments[0].value for total in moments[1:])
         return top, self._measure(alone, jittered(alone), per_pixel, mean, square)

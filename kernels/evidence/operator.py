@@ -102,7 +102,7 @@ def image_evidence(
         raise ValueError(f"spots must have shape (..., K, 4), not {tuple(spots.shape)}")
     values = [gain, background_mean, background_sd, *target.unbind(-1), jitter, width]
     values += [0.55 * width if cell is None else cell, *height_prior]
-    named = dict(
+    named: dict[str, Any] = dict(
         zip(Parameters._fields, [*values, *(nonspecific_prior or height_prior)], strict=True)
     )
     fitted: list[Any] = [] if spots is None else [each.unbind(-1) for each in spots.unbind(-2)]

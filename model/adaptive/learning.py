@@ -224,7 +224,7 @@ class Learned:
         return np.maximum(height, DIMMEST * self.width * known.height_error)
 
     def _lingering(self, known: Known) -> Array:
-        """(kind, 4, channel). Arrivals balance departures at the density's share of taken places."""
+        """(kind, 4, channel). Arrivals balance departures at the learned density."""
         outer, inner = self.density * self.cell**2
         spots = inner * INNER.sum() + outer * (CELLS - INNER.sum())
         taken = -np.expm1(-spots)
@@ -249,7 +249,8 @@ class Learned:
         # The pseudo-counts are small, so that binding which does not exceed chance dies away.
         on = (by_group(t.binds) + 0.01) / (by_group(t.binds + t.stays_unbound) + 1)
         off = (t.leaves.sum(0) + 0.5) / ((t.leaves + t.stays_bound).sum(0) + 1) + 0 * on
-        pi = (by_group(t.bound) + 0.01) / (by_group(t.frames) + 0.02).clip(1)
+        events, bound, frames = map(by_group, (t.binds + t.starts_bound, t.bound, t.frames))
+        pi = (bound + 0.01) / (frames + 0.02).clip(1)
         starts = (by_group(t.starts_bound) + pi) / (by_group(1.0 * (t.frames > 0)) + 1)
         if self.rounds < CONTROLS_FROM:
             on[0], starts[0] = self.on[0], self.starts_bound[0]
@@ -262,9 +263,7 @@ class Learned:
             "on": on.clip(1e-7, 1 - 1e-4),
             "off": off.clip(1e-7, 1 - 1e-4),
             "pi": pi,
-            "p_binding": self._beats_chance(
-                *map(by_group, (t.binds + t.starts_bound, t.bound, t.frames)), known
-            ),
+            "p_binding": self._beats_chance(events, bound, frames, known),
             "starts_bound": starts.clip(1e-7, 1 - 1e-7),
             "exposure": exposure,
         }

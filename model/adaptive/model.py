@@ -97,10 +97,11 @@ class Adaptive(Cosmos):
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
         if "learned" in state:
-            self.learned, self.tallies = (
-                kind(**_each(lambda value: value.numpy().copy()[()], state[name]))
-                for kind, name in ((Learned, "learned"), (Tallies, "tallies"))
+            learned, tallies = (
+                _each(lambda value: value.numpy().copy()[()], state[name])
+                for name in ("learned", "tallies")
             )
+            self.learned, self.tallies = Learned(**learned), Tallies(**tallies)
 
     def _find_known(self) -> Known:
         inputs, each = self.chunks.inputs, []
