@@ -6,14 +6,14 @@ down for dim spots. Arrays are (aoi, channel) unless they say otherwise.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from spotfuse.kernels.evidence.layout import BRIEF, CELLS, GRID, MOSTLY
+from spotfuse.model.adaptive.exchange import Array, Known, RecordPriors, Tallies
 from spotfuse.model.adaptive.exposure import Frame, transition
 
-Array = np.ndarray
 Found = dict[str, Array]
 # The outermost cells also catch spots that lie just beyond them, so they have their own density.
 INNER = np.pad(np.ones((GRID - 2, GRID - 2), np.float32), 1).ravel()
@@ -31,82 +31,6 @@ DIMMEST = 1.2  # a mean height is at least this many standard errors
 SHAPES = (2.0, 100.0)  # of a height's Gamma
 NONSPECIFIC_RATIO_SD = 0.3  # of the log of their mean height over the specific spots'
 LIGHT_POWER_SD = 0.5  # heights go as the background to a power, which is 1 if all light is excited
-
-
-class Tallies(NamedTuple):
-    """Sums over each record's frames. u is a measurement's precision, and each is weighted by the
-    chance that it is of that kind of spot. Heights h are over their prior's mean."""
-
-    frames: Any
-    bound: Any
-    starts_bound: Any
-    stays_unbound: Any
-    binds: Any
-    leaves: Any
-    stays_bound: Any
-    partial: Any  # frames that are bound for part of their exposure
-    enters_bound: Any
-    h_u: Any
-    h_uh: Any
-    h_uu: Any
-    h_uuh: Any
-    h_uu_excess: Any  # (h - 1)^2, less the measurement's variance
-    n_u: Any  # the same five, for nonspecific spots
-    n_uh: Any
-    n_uu: Any
-    n_uuh: Any
-    n_uu_excess: Any
-    x_u: Any
-    x_ux: Any
-    x_uy: Any
-    x_uu: Any
-    x_uux: Any
-    x_uuy: Any
-    x_uu_excess: Any
-    w_u: Any
-    w_uw: Any
-    inner_spots: Any  # nonspecific, fitted ones included
-    grid_spots: Any
-    could_stay: Any
-    stayed: Any
-    hidden_light: Any  # per pixel: of spots that the guide has taken for background
-
-
-class RecordPriors(NamedTuple):
-    """What one round takes as given, each (..., record)."""
-
-    gain: Any
-    shift: Any  # (2, record)
-    shift_variance: Any
-    occam: Any
-    jitter: Any
-    width: Any
-    cell: Any
-    height: Any
-    height_shape: Any
-    nonspecific_height: Any
-    nonspecific_shape: Any
-    hidden_light: Any
-    exposure: Any
-    lingers: Any  # 0 to 1
-    finding_shifts: Any  # 1 or 0
-    transition: Any  # (kind, edge, record)
-    middle: Any  # (2, edge, kind, record): the state at the frame's middle, given its edge
-    lingering: Any  # (kind, 4, record)
-
-
-class Known(NamedTuple):
-    """What the fit of the spots has fixed."""
-
-    on_target: Array  # (aoi,)
-    gain: Array  # (channel,)
-    log_light: Array  # the background's log, less its mean over the channel
-    height_error: Array  # of one measurement of a dim spot of width 1
-    steps: Array  # (kind - 1,): in frames. Kind 0 leads into the first frame
-    side: int
-    priors: Any
-    width_limits: tuple[Array, float]
-    learns_heights: bool
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,9 @@ from torch import Tensor
 from spotfuse.kernels.blocks import cores_for_kernels
 from spotfuse.kernels.guide import MOST_SPOTS, empty_guide
 from spotfuse.model.adaptive import levelling, summaries, survey
+from spotfuse.model.adaptive.exchange import Known, RecordPriors, Tallies
 from spotfuse.model.adaptive.exposure import transition
-from spotfuse.model.adaptive.learning import CONTROLS_FROM, Known, Learned, RecordPriors, Tallies
+from spotfuse.model.adaptive.learning import CONTROLS_FROM, Learned
 from spotfuse.model.adaptive.records import Records, blocks
 from spotfuse.model.camera import Camera
 from spotfuse.model.cosmos.model import Cosmos

@@ -15,8 +15,9 @@ from spotfuse.kernels.blocks import signed, spans
 from spotfuse.kernels.chain.maths import Edge
 from spotfuse.kernels.chain.operator import forward_backward
 from spotfuse.kernels.evidence.layout import BRIEF, CELLS, FULL, GRID, MOSTLY, NONE
+from spotfuse.model.adaptive.exchange import RecordPriors, Tallies
 from spotfuse.model.adaptive.exposure import EDGES
-from spotfuse.model.adaptive.learning import INNER, RecordPriors, Tallies
+from spotfuse.model.adaptive.learning import INNER
 from spotfuse.model.interface import Chunk
 
 # Two blocks of lanes keep two cores busy, and this many images stay near a CPU's cache.
