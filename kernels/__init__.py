@@ -12,12 +12,14 @@ from spotfuse.kernels.guide import ImageGuide
 from spotfuse.kernels.likelihood.operator import image_log_prob
 from spotfuse.kernels.natural_step import natural_step
 from spotfuse.kernels.offset import Offset
+from spotfuse.kernels.pixel_offset import PixelOffset
 from spotfuse.kernels.registration import sum_to
 from spotfuse.kernels.theta.operator import theta_probs
 
 __all__ = [
     "ImageGuide",
     "Offset",
+    "PixelOffset",
     "choose_backend",
     "image_elbo",
     "image_evidence",

@@ -23,6 +23,7 @@ COMPARISONS = {"eq": np.equal, "ne": lambda a, b: (a < b) | (a > b), "lt": np.le
 COMPARISONS |= {"le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
 ROUNDINGS = {"rpi": np.ceil, "rmi": np.floor, "rzi": np.trunc}
 ARITHMETIC = {
+    "bfe.u32": lambda a, start, length: (a >> start) & ((1 << length) - 1),
     "mov": lambda a: a,
     "add": np.add,
     "sub": np.subtract,

@@ -50,9 +50,14 @@ def extract(
     ] = None,
     dark_movie: Annotated[
         list[Path] | None,
-        _files(metavar="MOVIE", help="Take the offset from a movie with the shutter closed."),
+        _files(metavar="MOVIE", help="Take each pixel's offset from a movie with no light."),
     ] = None,
-    offset: Annotated[float | None, Option(help="Use a constant offset.")] = None,
+    offset: Annotated[
+        list[float] | None, Option(help="Use a constant offset; once, or once for each channel.")
+    ] = None,
+    gain_map: Annotated[
+        list[Path] | None, _files(help="A picture of each pixel's counts per photoelectron.")
+    ] = None,
     bin_size: Annotated[
         int | None, Option(help="Entries of the offset's histogram to merge.  [default: 1]")
     ] = None,
@@ -134,8 +139,8 @@ def extract(
 ) -> None:
     """Cut AOIs out of a movie, and save them with a picture for checking.
 
-    Give --aois, --controls and --drift once for all channels, or once for each. Give the offset
-    by one of --offset-box, --dark-movie and --offset.
+    Give --aois, --controls and --drift once for all channels, or once for each. The offset is
+    estimated from the movie, unless one of --offset-box, --dark-movie and --offset gives it.
     """
     options = dict(locals())  # most of which `Request` names alike
     from spotfuse.extraction.api import check_picture_path
@@ -143,6 +148,7 @@ def extract(
     from spotfuse.extraction.request import Request, Switches, configured, tapqir_folder
     from spotfuse.files import save
     from spotfuse.files.atomic import refuse_existing
+    from spotfuse.files.describing import describe_offsets
 
     if named := tapqir_folder(movies or []):
         folder, movies = named, None
@@ -183,8 +189,7 @@ def extract(
         f"{out}: {targets} on-target and {data.shape[0] - targets} control AOIs "
         f"({int((~data.mask).sum())} excluded, {int((~extraction.kept).sum())} dropped), "
         f"frames {frames[0]} to {frames[-1]}, channels {', '.join(data.channels)}\n"
-        f"offset: mean {data.offset.mean:.1f}, sd {data.offset.variance**0.5:.1f}, "
-        f"bins {len(data.offset.values)}"
+        f"offset: {describe_offsets(data)}"
     )
     if picture:
         typer.echo(f"{picture}: check the AOIs and the offset here")

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from spotfuse.data.arrays import as_pixels, as_tensor, row_checksums
+from spotfuse.data.noise import estimate_offset, sample_records
 from spotfuse.errors import InputError
 from spotfuse.kernels import Offset
 from spotfuse.kernels.blocks import signed
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
 Index = np.ndarray | int
 SIDES = range(5, 51)
 MAX_IMAGES = 2**31 - 1
-_PER_AOI = ("images", "xy", "on_target", "mask", "labels", "aoi_numbers", "positions")
+_PER_AOI = ("images", "xy", "on_target", "mask", "labels", "aoi_numbers", "positions", "lost")
+_OFFSET_PIXELS = 1_500_000
 # Past this many pixels a checksum takes longer than a picture should.
 QUICK_PIXELS = 2**30
 
@@ -34,23 +36,32 @@ class Dataset:
             device or a DLPack object. uint8, uint16, int16, int32 and float32 are not copied.
         xy: (aoi, frame, channel, 2) column and row of the target in its crop, from 0.
         on_target: (aoi,) False for control AOIs. Any order will do.
-        offset: the camera's offset, as an `Offset` or one number.
+        offset: the camera's offset, as an `Offset` or one number, or a list with one for each
+            channel. By default it is estimated from the images.
         mask: (aoi,) False leaves an AOI out of the fit.
         labels: (aoi, frame, channel) known states: 1, 0, or -1 for unknown.
         truth: what a simulation drew.
         aoi_numbers, frame_numbers: distinct integers that name the rows, by default from 1.
         positions: (aoi, channel, 2) column and row in the whole field.
+        corners: (aoi, frame, channel, 2) column and row of each crop's first pixel in the field.
+        pixel_offset, pixel_variance, pixel_gain: (aoi, channel, W, W) each pixel's own offset, read
+            variance and relative gain, in a window that starts at the AOI's least `corners`. W is
+            P if the crops do not move.
+        lost: (aoi,) the number of the first frame without the target, or NaN if it stays.
+        exposures: (channel,) the same integer for channels that were exposed together.
         times: (frame, channel) seconds. start_time: (channel,) the movie's own clock, in seconds.
         channels: the channels' names.
         priors: settings of `Priors` that came with the data.
     """
+
+    MAPS = ("pixel_offset", "pixel_variance", "pixel_gain")
 
     def __init__(
         self,
         images: Any,
         xy: Any,
         on_target: Any,
-        offset: Offset | float,
+        offset: Offset | float | Sequence[Offset | float] | None = None,
         *,
         mask: Any = None,
         labels: Any = None,
@@ -58,6 +69,12 @@ class Dataset:
         aoi_numbers: Any = None,
         frame_numbers: Any = None,
         positions: Any = None,
+        corners: Any = None,
+        pixel_offset: Any = None,
+        pixel_variance: Any = None,
+        pixel_gain: Any = None,
+        lost: Any = None,
+        exposures: Any = None,
         times: Any = None,
         start_time: Any = None,
         channels: Sequence[str] | None = None,
@@ -71,11 +88,13 @@ class Dataset:
         self.xy = _targets(_shaped(xy, "xy", (*shape, 2)).to(device), images.shape[-1])
         self.on_target = _flags(on_target, "on_target", aois).to(device)
         self.mask = _flags(np.ones(aois) if mask is None else mask, "mask", aois).to(device)
-        self.offset = as_offset(offset)
         self.labels = None if labels is None else _labels(_shaped(labels, "labels", shape))
         self.aoi_numbers = _numbers(aoi_numbers, "aoi_numbers", aois)
         self.frame_numbers = _numbers(frame_numbers, "frame_numbers", frames)
         self.positions = _reals(positions, "positions", (aois, channel_count, 2))
+        self.corners = _integers(corners, "corners", (*shape, 2))
+        self.lost = _reals(lost, "lost", (aois,))
+        self.exposures = _integers(exposures, "exposures", (channel_count,))
         self.times = _reals(times, "times", (frames, channel_count))
         self.start_time = _reals(start_time, "start_time", (channel_count,))
         self.channels = _channel_names(channels, channel_count)
@@ -83,7 +102,23 @@ class Dataset:
         self.priors = dict(priors) if priors else None
         self.truth = truth
         self.images = as_pixels(images)
+        self.pixel_offset = self._map(pixel_offset, "pixel_offset")
+        self.pixel_variance = self._map(pixel_variance, "pixel_variance")
+        self.pixel_gain = self._map(pixel_gain, "pixel_gain")
+        if offset is None and self.pixel_offset is not None:
+            offset = self.pixel_offset.mean((0, 2, 3), float).tolist()
+        self.offset_estimated = offset is None
+        each = self._estimated_offsets() if offset is None else _offsets(offset, channel_count)
+        self.offset, self.channel_offsets = each[0], None
+        if any(other is not each[0] for other in each):
+            self.offset = Offset(*np.concatenate([(o.values, o.weights) for o in each], 1))
+            self.channel_offsets = each
         self._refuse_offset_above_pixels()
+
+    @property
+    def offsets(self) -> list[Offset]:
+        """Each channel's. `offset` is the one that cosmos has, in which they are pooled."""
+        return self.channel_offsets or [self.offset] * self.shape[2]
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -115,7 +150,7 @@ class Dataset:
     def select(self, rows: slice) -> "Dataset":
         """A run of AOI rows, sharing this data's memory."""
         result = copy.copy(self)
-        for name in _PER_AOI:
+        for name in (*_PER_AOI, "corners", *self.MAPS):
             if (array := getattr(self, name)) is not None:
                 setattr(result, name, array[rows])
         if self.truth is not None:
@@ -134,28 +169,87 @@ class Dataset:
         index = tuple(torch.tensor(i, device=self.images.device) for i in (aoi, frame, channel))
         return signed(self.images)[index].cpu().view(self.images.dtype), self.xy[index].cpu()
 
+    def window_places(self) -> np.ndarray:
+        """(aoi, frame, channel, 2): each crop's corner, less its AOI's least. Without `corners`, a
+        target that jumps by a whole pixel in its crop shows that the crop has moved."""
+        corners = self.corners
+        if corners is None:
+            xy = self.xy.cpu().numpy()
+            corners = -np.rint(np.diff(xy, axis=1, prepend=xy[:, :1])).astype(np.int32).cumsum(1)
+        return (corners - corners.min(1, keepdims=True)).astype(np.int32)
+
+    def pixel_maps(self) -> np.ndarray | None:
+        """(3, aoi, channel, W, W), in which the channel's own stands in for one not given."""
+        maps = [getattr(self, name) for name in self.MAPS]
+        if all(each is None for each in maps):
+            return None
+        usual = np.array([(o.mean, o.variance, 1) for o in self.offsets], "f4").T[..., None, None]
+        return np.stack(
+            np.broadcast_arrays(*(u if m is None else m for m, u in zip(maps, usual, strict=True)))
+        )
+
     def aoi_digests(self) -> list[bytes]:
         """A checksum of each AOI's pixels, targets, flags and shape."""
         flags = self.on_target + 2 * self.mask
         columns = [row_checksums(self.images), row_checksums(self.xy.float()), flags]
         columns += [torch.full_like(flags, size) for size in self.images.shape[1:4]]
+        # Data that format 1 could hold keeps the fingerprint that it had then.
+        if (maps := self.pixel_maps()) is not None:
+            for each in (maps.swapaxes(0, 1), self.window_places()):
+                columns.append(row_checksums(torch.tensor(each, device=flags.device)))
         return [row.tobytes() for row in torch.stack(columns, 1).cpu().numpy().astype("<i8")]
 
     def fingerprint(self) -> str:
         return fingerprint(self.aoi_digests(), self.offset)
 
-    def _refuse_offset_above_pixels(self) -> None:
-        """Catch the gross case from a sample; `check_offset` later applies the exact limit."""
-        rows = self.mask.nonzero()[:, 0]
-        rows = rows[:: max(len(rows) // 32, 1)]
-        sample = signed(self.images)[:, :: max(self.shape[1] // 16, 1) | 1][rows]
-        sample = sample.view(self.images.dtype).float().flatten(-2).flatten(0, 2)
-        sample = sample[sample.amax(1) > sample.amin(1)]  # constant frames are merely blank
-        if len(sample) and (sample <= self.offset.lowest).float().mean() > 0.9:
+    def _map(self, given: Any, name: str) -> np.ndarray | None:
+        if given is None:
+            return None
+        values, (aois, _, channels) = as_tensor(given, name).cpu().float().numpy(), self.shape
+        least = self.side + (0 if self.corners is None else int(self.window_places().max()))
+        others = (getattr(self, each, None) for each in self.MAPS)
+        size = next((each.shape[-1] for each in others if each is not None), 0)
+        size = size or max([least, *values.shape[-1:]])
+        if values.shape != (aois, channels, size, size):
             raise InputError(
-                f"the offset is above the pixels: its lowest value is {self.offset.lowest:g} and "
-                f"the median pixel is {sample.median():g}; images must be raw, offset included"
+                f"{name} has shape {values.shape}, but needs {(aois, channels, size, size)}"
             )
+        if self.corners is None:
+            self.corners = np.zeros((*self.shape, 2), np.int32)
+        floor = {"pixel_offset": -np.inf, "pixel_variance": -1e-30, "pixel_gain": 0}[name]
+        if not (np.isfinite(values) & (values > floor)).all():
+            raise InputError(f"{name} must be finite{'' if floor < -1 else ' and positive'}")
+        return values
+
+    def _sample(self, most_aois: int, frames: np.ndarray) -> tuple[np.ndarray, Tensor]:
+        """Some rows in use, and their images (aoi, n, channel, P, P)."""
+        rows = np.flatnonzero(self.mask.cpu()) if self.mask.any() else np.arange(self.shape[0])
+        rows = rows[:: -(-len(rows) // most_aois)]
+        picked = self.pick(rows[:, None, None], frames[:, None], np.arange(self.shape[2]))
+        return rows, picked[0].float()
+
+    def _estimated_offsets(self) -> list[Offset]:
+        most, frames = sample_records(*self.shape[:2], self.side, _OFFSET_PIXELS)
+        rows, sample = self._sample(most, frames)
+        places = self.window_places()[rows][:, frames]
+        follows = (np.diff(frames) == 1)[:, None] & (places[:, 1:] == places[:, :-1]).all(-1)
+        return [
+            Offset(estimate_offset(each.numpy(), follows[..., c]))
+            for c, each in enumerate(sample.unbind(2))
+        ]
+
+    def _refuse_offset_above_pixels(self) -> None:
+        """Catch the gross case from a sample. A fit checks the offset against the noise."""
+        frames = np.arange(0, self.shape[1], max(self.shape[1] // 16, 1) | 1)
+        for offset, each in zip(self.offsets, self._sample(32, frames)[1].unbind(2), strict=True):
+            sample = each.flatten(-2).flatten(0, 1)
+            sample = sample[sample.amax(1) > sample.amin(1)]  # constant frames are merely blank
+            if self.mask.any() and len(sample) and (sample < offset.lowest).float().mean() > 0.9:
+                raise InputError(
+                    f"the offset is above the pixels: its lowest value is {offset.lowest:g} and "
+                    f"the median pixel is {sample.median():g}; if the offset or the background "
+                    "has been subtracted, give no offset"
+                )
 
 
 class ImageSource(NamedTuple):
@@ -201,6 +295,17 @@ def as_offset(offset: Any, weights: Any = None) -> Offset:
         return Offset(values, weights)
     except ValueError as error:
         raise InputError(str(error)) from None
+
+
+def _offsets(offset: Any, channels: int) -> list[Offset]:
+    if not isinstance(offset, list | tuple) or len(offset) == 1:
+        return [as_offset(offset[0] if isinstance(offset, list | tuple) else offset)] * channels
+    if len(offset) != channels:
+        raise InputError(
+            f"offset must be one number or an Offset, or one for each channel: got {len(offset)} "
+            f"for {channels}"
+        )
+    return [as_offset(each) for each in offset]
 
 
 def _shaped(array: Any, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -249,6 +354,15 @@ def _numbers(array: Any, name: str, count: int) -> np.ndarray:
     if uses.max() > 1:
         raise InputError(f"{name} holds {int(numbers[uses.argmax()])} more than once")
     return given.astype(np.int64)
+
+
+def _integers(array: Any, name: str, shape: tuple[int, ...]) -> np.ndarray | None:
+    if array is None:
+        return None
+    given = _shaped(array, name, shape).cpu().numpy()
+    if not (abs(given) < 2**30).all() or (given % 1).any():
+        raise InputError(f"{name} must be whole numbers")
+    return given.astype(np.int32)
 
 
 def _reals(array: Any, name: str, shape: tuple[int, ...]) -> np.ndarray | None:

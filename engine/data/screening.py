@@ -65,7 +65,7 @@ def check_offset(counts: Mapping[str, Any]) -> None:
     if below > MAX_SHARE_BELOW_OFFSET * pixels:
         raise InputError(
             f"the offset is too high: {below / pixels:.1%} of the pixels lie at or below its "
-            f"lowest value, and the limit is {MAX_SHARE_BELOW_OFFSET:.0%}"
+            f"lowest value, and cosmos allows {MAX_SHARE_BELOW_OFFSET:.0%}; use the adaptive model"
         )
     if blank and not pixels:
         raise InputError(
@@ -88,7 +88,8 @@ class _Block:
         self.shape, self.side = images.shape[:3], images.shape[-1]
         self.area = self.side**2
         self.step = max(block_pixels(images.device) // self.area, 1)
-        self.changed = False
+        self.changed, self.raw = False, not images.is_floating_point()
+        self.end = 255 if images.dtype == torch.uint8 else 65535
         self.numbers = torch.arange(self.shape.numel(), device=images.device).view(self.shape)
         # Per image, of the pixels above the lowest offset; `skipped` counts the others.
         self.summary = images.new_zeros((4, self.shape.numel()), dtype=torch.float32)
@@ -189,10 +190,8 @@ class _Block:
         top, unit = high.amax(1, keepdim=True), grain.unit[:, None]
         suspect = lit & (high == top)
         # Raw counts have known ends, also where 10 to 14 bits fill the upper end of 16.
-        end = 255 if self.images.dtype == torch.uint8 else 65535
-        raw = not self.images.is_floating_point()
-        certain = raw & (top <= end) & (top + unit > end)
-        likely = raw & torch.isin(top, top.new_tensor(SATURATION_LEVELS))
+        certain = self.raw & (top <= self.end) & (top + unit > self.end)
+        likely = self.raw & torch.isin(top, top.new_tensor(SATURATION_LEVELS))
         # A pile spans images that differ, unlike a ray's track or a frame that was saved twice.
         total = self.total.view(self.shape)
         spread = (suspect & (total < total.where(suspect, -math.inf).amax(1, keepdim=True))).any(1)

@@ -94,13 +94,13 @@ def _check_in_turn(movie: Movie, phases: list[_Phase]) -> None:
         )
 
 
-def find_stride(images: np.ndarray, offset: float, channels: Channels) -> int | None:
+def find_stride(images: np.ndarray, offsets: list[float], channels: Channels) -> int | None:
     """The number of lasers that plainly take turns in the crops (aoi, frame, channel, P, P).
 
     A periodic brightness that could be anything else is refused.
     """
     sample = images[:: -(-len(images) // _SAMPLED_AOIS)]
-    light = sample.mean((3, 4), dtype=np.float32) - offset  # (aoi, frame, channel)
+    light = sample.mean((3, 4), dtype=np.float32) - offsets  # (aoi, frame, channel)
     for channel, movie in enumerate(channels.movies):
         for period in range(2, min(LONGEST_CYCLE, light.shape[1] // _FEWEST_CYCLES) + 1):
             if (trace := _periodic(light[..., channel], period)) is None:

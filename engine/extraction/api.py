@@ -29,7 +29,8 @@ def extract(
     drift: Any = None,
     offset_box: Sequence[int] | None = None,
     dark_movie: Any = None,
-    offset: float | Offset | None = None,
+    offset: float | Offset | Sequence[float | Offset] | None = None,
+    gain_map: Any = None,
     side: int | None = None,
     bin_size: int | None = None,
     frame_start: int | None = None,
@@ -67,8 +68,11 @@ def extract(
         controls: the same, for off-target AOIs.
         drift: an imscroll driftlist, or a table of frame, dx, dy: the displacement at that frame.
         offset_box: (x, y, size) of a square that gets no light. x, y are its top-left pixel.
-        dark_movie: instead, a movie taken with the shutter closed.
-        offset: instead, a constant or an `Offset`.
+        dark_movie: instead, a movie taken with the shutter closed, or one for each camera. If it
+            has the movie's size, each pixel gets its own offset and read noise.
+        offset: instead, a constant or an `Offset`, or one for each channel. With none of these
+            three, the offset is estimated from the movie.
+        gain_map: a picture of each pixel's counts per photoelectron, in any unit.
         side: pixels along the side of a crop; 14 by default.
         bin_size: entries of the offset's histogram to merge into one; 1 by default.
         frame_start, frame_end: the first and last frames to take, counted from 1.

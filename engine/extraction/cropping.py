@@ -41,10 +41,11 @@ class Box(NamedTuple):
 
 
 class DarkPixels:
-    """Counts each value over all channels and all but the stray frames, in bounded memory."""
+    """Counts each value over all but the stray frames, in bounded memory."""
 
     def __init__(self) -> None:
         self.means: list[float] = []  # one per frame added
+        self._levels: list[int | None] = []  # likewise; None for a constant frame
         self._constant = _Tally()
         self._by_level: defaultdict[int, _Tally] = defaultdict(_Tally)
         self._noise = 0.0  # of a pixel, which is the unit of the levels
@@ -53,20 +54,32 @@ class DarkPixels:
         self.means.append(mean := float(pixels.mean(dtype=float)))
         if not np.isfinite(mean):
             raise InputError("the dark pixels hold NaN or infinity")
+        self._levels.append(None)
         if pixels.min() == pixels.max():
             return self._constant.add(pixels)
         self._noise = self._noise or float(abs(np.diff(pixels.ravel().astype(float))).mean())
-        self._by_level[round(mean / self._noise)].add(pixels)
+        self._levels[-1] = level = round(mean / self._noise)
+        self._by_level[level].add(pixels)
 
-    def offset(self, bin_size: int) -> Offset:
+    def _usual_levels(self) -> list[int]:
         """A frame is stray if it is constant and others are not, or if few are near its level."""
-        levels, total = self._by_level, _Tally()
+        levels = self._by_level
         near = {a: sum(levels[b].frames for b in (a - 1, a, a + 1) if b in levels) for a in levels}
-        usual = [levels[a] for a in levels if near[a] >= STRAY_SHARE * max(near.values())]
-        mostly_constant = sum(each.frames for each in usual) < STRAY_SHARE * self._constant.frames
-        for tally in [self._constant, *usual] if mostly_constant else usual:
-            total.merge(*tally.histogram())
+        return [a for a in levels if near[a] >= STRAY_SHARE * max(near.values())]
+
+    @classmethod
+    def pooled(cls, counters: "Sequence[DarkPixels]", bin_size: int) -> Offset:
+        total = _Tally()
+        for each in counters:
+            usual = [each._by_level[level] for level in each._usual_levels()]
+            constant = sum(tally.frames for tally in usual) < STRAY_SHARE * each._constant.frames
+            for tally in [each._constant, *usual] if constant else usual:
+                total.merge(*tally.histogram())
         return _merge_bins(*_fold_tail(*total.histogram()), bin_size)
+
+    def usual_frames(self) -> list[bool]:
+        usual = set(self._usual_levels())
+        return [level in usual for level in self._levels]
 
 
 class _Tally:

@@ -74,8 +74,8 @@ def draw(extraction: Extraction) -> Figure:
     corner = (FIELD_LEFT / WIDTH, 1 - 0.1 / total)
     figure.legend(handles=legend, loc="upper left", bbox_to_anchor=corner, ncols=5, frameon=False)
 
-    offset = extraction.data.offset
-    title = f"Offset: mean {offset.mean:.1f}, sd {offset.variance**0.5:.1f}"
+    means = ", ".join(dict.fromkeys(f"{each.mean:.1f}" for each in data.offsets))
+    title = f"Offset: {'estimated' if data.offset_estimated else 'mean'} {means}"
     _draw_histogram(panel(FIELD_LEFT, 0.6, 3.1, 2.4, title), extraction)
     _draw_dark_means(panel(4.7, 0.6, 3.1, 2.4, "Offset drift"), extraction)
     _draw_shifts(panel(8.65, 0.6, 3.05, 2.4, "Stage drift"), extraction)
@@ -149,7 +149,7 @@ def _draw_histogram(axes: Axes, extraction: Extraction) -> None:
 
 def _draw_dark_means(axes: Axes, extraction: Extraction) -> None:
     if not extraction.dark_means:
-        _say(axes, "the offset was given, not measured")
+        _say(axes, "no dark pixels were measured")
         return
     data = extraction.data
     for index, means in enumerate(extraction.dark_means):

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from spotfuse.data import Dataset, check_offset, screen
+from spotfuse.data import Dataset
 from spotfuse.data.arrays import require_memory
-from spotfuse.data.dataset import as_offset, check_shape
-from spotfuse.data.screening import MAX_SHARE_BELOW_OFFSET
+from spotfuse.data.dataset import check_shape
 from spotfuse.errors import InputError
 from spotfuse.extraction.alternation import Channels, find_stride, separate
-from spotfuse.extraction.cropping import FIELD_FRAMES, Box, Crops, DarkPixels, crop_movie
+from spotfuse.extraction.cropping import FIELD_FRAMES, Box, Crops, crop_movie
+from spotfuse.extraction.darkness import Darkness, check_against_pixels, check_box_is_clear
 from spotfuse.extraction.drift import Drift, read_drift
 from spotfuse.extraction.frames import Movie, select_frames
 from spotfuse.extraction.imscroll import UNKNOWN, read_labels
@@ -26,9 +26,6 @@ from spotfuse.files.stamps import unbunched
 
 DEFAULT_SIDE = 14
 _POSITION_BYTES = 64  # per image: the target in the field and in its crop, and the crop's corner
-NOISIER = 1.2
-IN_THE_LIGHT = "the offset was measured in the light, so use an unlit --offset-box or a dark movie"
-_SAMPLED_IMAGES = 2000
 
 
 @dataclass(frozen=True)
@@ -57,16 +54,8 @@ def run(request: Request) -> Extraction:
     if request.channel_count not in (None, len(movies)):
         raise InputError(f"{request.channel_count} channels were asked for, but got {len(movies)}")
     names = _channel_names(request.channels, movies)
-    box = None if request.offset_box is None else Box(*request.offset_box)
-    if box:
-        for movie in movies:
-            box.check_inside(movie)
-    given = None if request.offset is None else as_offset(request.offset)
-    dark_movies = (
-        [] if request.dark_movie is None else open_movies(request.dark_movie, Layout(pooled=True))
-    )
-    if damaged := next((movie for movie in dark_movies if movie.damage), None):
-        raise InputError(f"the dark movie {damaged.name} {damaged.damage}")
+    dark = Darkness(request, opened, movies)
+    box = dark.box
 
     views = _views(request, movies, notes)
     listed = _read_lists(request, views, notes)
@@ -92,50 +81,45 @@ def run(request: Request) -> Extraction:
     times = _times(movies, positions, request.frame_interval, notes)
 
     images = np.empty((int(kept.sum()), *shape[1:]), dtype)
-    dark = DarkPixels()
-    for movie in dark_movies:
-        for frame in movie.read(range(movie.count)):
-            dark.add(movie.decode(frame))
     fields = [
         crop_movie(
-            movie, positions[:, c].tolist(), crops.corners[:, :, c], images[:, :, c], box, dark
+            movie, positions[:, c].tolist(), crops.corners[:, :, c], images[:, :, c], box, counter
         )
-        for c, movie in enumerate(movies)
+        for c, (movie, counter) in enumerate(zip(movies, dark.counters, strict=True))
     ]
     _check_finite(images, numbers[kept], positions)
-    offset = dark.offset(request.bin_size or 1) if given is None else given
-    whole = request.stride is None and len(frames) == len(chosen)
-    if whole and (stride := find_stride(images, offset.mean, channels)):
-        del images
-        again = run(replace(request, stride=stride))
-        note = f"the brightness alternates, so each of every {stride} frames became a channel"
-        return replace(again, notes=[f"{note}; --stride 1 prevents that", *again.notes])
-
     starts = [movie.start_time for movie in movies]
     data = Dataset(
         images,
         crops.targets - crops.corners,
         listed.on_target[kept],
-        offset,
+        **dark.measure(crops),
         mask=used[kept],
         labels=None if labels is None else labels[kept],
         aoi_numbers=numbers[kept],
         frame_numbers=frames,
         positions=listed.xy[kept],
+        exposures=np.unique(positions[0], return_inverse=True)[1],
         times=times,
         start_time=None if None in starts else np.array(starts),
         channels=names,
         name=request.name,
         priors=request.priors,
     )
+    dark.pool(data)
+    whole = request.stride is None and len(frames) == len(chosen)
+    if whole and (stride := find_stride(images, [each.mean for each in data.offsets], channels)):
+        del images, data
+        again = run(replace(request, stride=stride))
+        note = f"the brightness alternates, so each of every {stride} frames became a channel"
+        return replace(again, notes=[f"{note}; --stride 1 prevents that", *again.notes])
+
     if not data.mask.any():
         raise InputError("every AOI is excluded or leaves the field")
     overlap = check_box_is_clear(box, crops, data.aoi_numbers) if box else []
     notes += check_against_pixels(data, overlap)
-    lengths = [len(frames)] * len(movies) if box else [movie.count for movie in dark_movies]
-    dark_means = np.split(np.array(dark.means), np.cumsum(lengths)[:-1]) if lengths else []
     notes = list(dict.fromkeys(notes))  # channels that share a file repeat its notes
-    return Extraction(data, notes, numbers, kept, centres, fields, shifts, box, dark_means)
+    return Extraction(data, notes, numbers, kept, centres, fields, shifts, box, dark.means)
 
 
 def _channel_names(given: str | Sequence[str] | None, movies: list[Movie]) -> list[str] | None:
@@ -249,42 +233,3 @@ def _check_finite(images: np.ndarray, numbers: np.ndarray, positions: np.ndarray
         if not (finite := np.isfinite(crops)).all():
             frame = positions[tuple(np.argwhere(~finite)[0, :2])] + 1
             raise InputError(f"AOI {number} has NaN or infinite pixels in frame {frame}")
-
-
-def check_against_pixels(data: Dataset, overlap: Sequence[str] = ()) -> list[str]:
-    """Refuse now what a fit would refuse later, and return the lesser doubts."""
-    offset, used = data.offset, data.mask.numpy()
-    rows = np.flatnonzero(used)
-    count = len(rows) * data.shape[1]
-    picks = np.random.default_rng(0).choice(count, min(count, _SAMPLED_IMAGES), replace=False)
-    sample = data.images.numpy()[rows[picks // data.shape[1]], picks % data.shape[1]]
-    doubts = [*overlap]
-    spread = offset.variance**0.5
-    # Light only adds noise. Differences cancel the background, but keep some of every spot.
-    noise = np.sqrt(np.square(np.diff(sample.astype(np.float32))).mean((0, 2, 3)).max() / 2)
-    for channel, name in enumerate(data.channels):
-        level = sample[:, channel].mean(dtype=float)
-        comparison = f"its mean is {offset.mean:.1f}, and that of the AOIs in {name} is {level:.1f}"
-        if level < offset.mean - spread and np.median(sample[:, channel]) > offset.lowest:
-            raise InputError(f"the offset is above the pixels: {comparison}")
-        if noise and spread > NOISIER * noise:
-            raise InputError(
-                f"{IN_THE_LIGHT}: its sd is {spread:.3g}, but the AOIs' only {noise:.3g}"
-            )
-        if level < offset.mean + spread / 2:
-            if overlap:
-                raise InputError(f"{IN_THE_LIGHT}: {overlap[0]}; {comparison}")
-            doubts.append(f"the offset may have been measured in the light: {comparison}")
-    if (sample <= offset.lowest).mean() > MAX_SHARE_BELOW_OFFSET / 2:  # then pay for a full count
-        counts = screen(data.images, offset).counts
-        check_offset({name: per_aoi[data.mask] for name, per_aoi in counts.items()})
-    return doubts
-
-
-def check_box_is_clear(box: Box, crops: Crops, numbers: np.ndarray) -> list[str]:
-    """AOIs lie in the lit field, so a dark box should meet none."""
-    corners, start = crops.corners[:, 0], np.array([box.x, box.y])
-    meets = ((corners > start - crops.side) & (corners < start + box.size)).all(-1).any(-1)
-    if not meets.any():
-        return []
-    return [f"the dark box overlaps AOI {numbers[meets][0]}, so it may not be dark"]

@@ -30,6 +30,7 @@ class Request:
     offset_box: Sequence[int] | None = None
     dark_movie: Any = None
     offset: Any = None
+    gain_map: Any = None
     side: int | None = None
     bin_size: int | None = None
     frame_start: int | None = None
@@ -61,8 +62,8 @@ class Request:
             raise InputError("name a movie, or a folder that holds Tapqir's config.yaml")
         if self.aois is None:
             raise InputError("name the file that lists the AOIs, with --aois")
-        if self.offset_sources != 1:
-            raise InputError("give one of --offset-box, --dark-movie and --offset, and only one")
+        if self.offset_sources > 1:
+            raise InputError("give only one of --offset-box, --dark-movie and --offset")
         for name in (
             "side",
             "bin_size",

@@ -12,6 +12,7 @@ from spotfuse.errors import InputError
 from spotfuse.files.atomic import PathLike
 from spotfuse.files.hdf5 import CheckedFile
 from spotfuse.files.netcdf import new_netcdf, open_netcdf, units
+from spotfuse.kernels import Offset
 
 if TYPE_CHECKING:
     import xarray
@@ -27,9 +28,14 @@ _VARIABLES = {
     "aoi_numbers": ("aoi", ("aoi",)),
     "frame_numbers": ("frame", ("frame",)),
     "positions": ("position", ("aoi", "channel", "axis")),
+    "corners": ("corner", (*_IMAGE, "axis")),
+    **{name: (name, ("aoi", "channel", "window_row", "window_column")) for name in Dataset.MAPS},
+    "lost": ("lost", ("aoi",)),
+    "exposures": ("exposure_group", ("channel",)),
     "times": ("time", ("frame", "channel")),
     "start_time": ("start_time", ("channel",)),
 }
+_BINS = ("channel", "channel_offset_bin")
 _TRUTH = "true_"
 
 
@@ -59,6 +65,13 @@ def _without_images(data: Dataset) -> "xarray.Dataset":
         "offset_value": ("offset_bin", data.offset.values),
         "offset_weight": ("offset_bin", data.offset.weights),
     }
+    if offsets := data.channel_offsets:
+        values = np.unique(np.concatenate([each.values for each in offsets]))
+        weights = np.zeros((len(offsets), len(values)))
+        for row, each in zip(weights, offsets, strict=True):
+            row[np.searchsorted(values, each.values)] = each.weights
+        variables["channel_offset_value"] = _BINS[1:], values
+        variables["channel_offset_weight"] = _BINS, weights
     for attribute, (name, dimensions) in _VARIABLES.items():
         if (array := getattr(data, attribute)) is not None:
             variables[name] = (dimensions, array.cpu().numpy() if hasattr(array, "cpu") else array)
@@ -68,6 +81,7 @@ def _without_images(data: Dataset) -> "xarray.Dataset":
             variables["spot"] = ("spot", data.truth["spot"].values)
     priors = data.priors and json.dumps(data.priors, default=float)
     attributes = {"name": data.name, "priors": priors}
+    attributes["offset_source"] = "movie" if data.offset_estimated else None
     return xarray.Dataset(variables, attrs={k: v for k, v in attributes.items() if v is not None})
 
 
@@ -93,15 +107,25 @@ def read_data(path: Path, aois: slice) -> Dataset:
             if name in content.variables or attribute in ("xy", "on_target")
         }
         bins = [_variable(content, f"offset_{n}", ("offset_bin",)) for n in ("value", "weight")]
-        return Dataset(
+        pooled = as_offset(*(part.values for part in bins))
+        data = Dataset(
             _variable(content, "images", _PIXELS).values,
-            offset=as_offset(*(part.values for part in bins)),
+            offset=_channel_offsets(content) or pooled,
             truth=_truth(content),
             channels=content["channel"].values.tolist() if "channel" in content.coords else None,
             name=content.attrs.get("name"),
             priors=json.loads(content.attrs.get("priors", "null")),
             **fields,
         )
+        data.offset, data.offset_estimated = pooled, content.attrs.get("offset_source") == "movie"
+        return data
+
+
+def _channel_offsets(content: "xarray.Dataset") -> list[Offset]:
+    if "channel_offset_weight" not in content:
+        return []
+    values = _variable(content, "channel_offset_value", _BINS[1:]).values
+    return [as_offset(values, w) for w in _variable(content, "channel_offset_weight", _BINS).values]
 
 
 def pick_data(path: Path, index: tuple[np.ndarray, ...]) -> list[np.ndarray]:

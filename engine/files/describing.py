@@ -9,12 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from spotfuse.data import check_offset, fingerprint, screen
+from spotfuse.data import Dataset, fingerprint, screen
+from spotfuse.data.camera.survey import Survey
+from spotfuse.data.screening import COUNTS
 from spotfuse.errors import InputError
 from spotfuse.files.atomic import PathLike
 from spotfuse.files.loading import DATA_NAMES, image_shape, is_netcdf, load
 from spotfuse.files.netcdf import netcdf_kind, open_netcdf, reading
 from spotfuse.files.torch_archive import check_archive, read_archive
+from spotfuse.kernels import Offset
 from spotfuse.kernels.blocks import spans
 from spotfuse.model.variables import GLOBALS
 
@@ -24,7 +27,7 @@ _Rows = Iterator[tuple[str, str]]
 
 
 def describe(path: PathLike) -> Iterator[str]:
-    """Lines about a file, or about each in a folder. Data that a fit would refuse raises."""
+    """Lines about a file, or about each in a folder."""
     path = Path(path)
     files = [path / name for name in _NAMES if (path / name).is_file()] if path.is_dir() else [path]
     if not files:
@@ -52,7 +55,10 @@ def _data(path: Path, kind: str) -> _Rows:
     digests, flags = [], []
     for rows in spans(shape[0], _PIXELS_AT_ONCE // math.prod(shape[1:])):
         data = load(path, rows)
-        screened = screen(data.images, data.offset).counts
+        if calibration := Survey(data).calibration(fixed_shares=False):
+            screened = dict(zip(COUNTS, calibration.screened(data)[2], strict=True))
+        else:
+            screened = screen(data.images, data.offset).counts
         counts.update({name: int(count[data.mask].sum()) for name, count in screened.items()})
         counts["labelled"] += 0 if data.labels is None else int((data.labels >= 0).sum())
         digests += data.aoi_digests()
@@ -67,9 +73,7 @@ def _data(path: Path, kind: str) -> _Rows:
     yield "images", f"{math.prod(shape[:3]):,} of {data.side} x {data.side} pixels, {pixel_type}"
     if data.times is not None:
         yield "duration", f"{np.ptp(data.times):g} s"
-    spread = f"{len(offset.values)} bins from {offset.lowest:g} to {offset.values[-1]:g}"
-    moments = f"mean {offset.mean:.2f}, sd {math.sqrt(offset.variance):.2f}"
-    yield "offset", f"{spread}, {moments}" if offset.variance else f"constant, {offset.lowest:g}"
+    yield "offset", describe_offsets(data)
     if counts["labelled"]:
         yield "labels", f"{counts['labelled']:,} images"
     if data.truth is not None:
@@ -81,7 +85,21 @@ def _data(path: Path, kind: str) -> _Rows:
     found = ", ".join(f"{counts[name]:,} {name.replace('_', ' ')}" for name in kinds)
     yield "left out", f"pixels: {found}; images: {counts['blank']:,} blank"
     yield "fingerprint", fingerprint(digests, offset)
-    check_offset(counts)
+
+
+def describe_offsets(data: Dataset) -> str:
+    def one(offset: Offset) -> str:
+        if not offset.variance:
+            source = "estimated from the movie" if data.offset_estimated else "constant"
+            return f"{source}, {offset.lowest:.6g}"
+        spread = f"{len(offset.values)} bins from {offset.lowest:g} to {offset.values[-1]:g}"
+        return f"mean {offset.mean:.1f}, sd {math.sqrt(offset.variance):.1f}, {spread}"
+
+    each = [one(offset) for offset in data.offsets]
+    named = [f"{name}: {text}" for name, text in zip(data.channels, each, strict=True)]
+    maps = [name.replace("_", " ") for name in data.MAPS if getattr(data, name) is not None]
+    maps = [f"maps of {', '.join(maps)}"] if maps else []
+    return "; ".join((named if len(set(each)) > 1 else each[:1]) + maps)
 
 
 def _fit(path: Path) -> _Rows:

@@ -15,16 +15,17 @@ from spotfuse.version import __version__
 if TYPE_CHECKING:
     import xarray
 
-FORMAT_VERSIONS = {"data": 1, "fit": 2}
+FORMAT_VERSIONS = {"data": 2, "fit": 2}
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 STAMP = ("spotfuse_file", "format_version")
 
 # "s" and not "seconds", which xarray would turn into time deltas.
 _DATA_UNITS = {
-    **dict.fromkeys(("images", "offset_value"), "counts"),
+    **dict.fromkeys(("images", "offset_value", "channel_offset_value", "pixel_offset"), "counts"),
     **dict.fromkeys(("time", "start_time"), "s"),
     **dict.fromkeys(("kon", "koff"), "per frame"),
-    "xy": "pixels",
+    **dict.fromkeys(("xy", "corner", "window_place"), "pixels"),
+    "pixel_variance": "counts^2",
 }
 _UNIT_OF = {name: variable.units for name, variable in VARIABLES.items()} | _DATA_UNITS
 

@@ -23,6 +23,7 @@ COORDINATE_DIMS = {
     "channel": ("channel",),
     "on_target": ("aoi",),
     "mask": ("aoi",),
+    "lost": ("aoi",),
     "time": ("frame", "channel"),
 }
 MEANINGS = {
@@ -32,6 +33,7 @@ MEANINGS = {
     "step": "passes over the data",
     "on_target": "the AOI holds a target molecule",
     "mask": "the AOI was used",
+    "lost": "number of the first frame without the target",
     "label": "known state: 1 bound, 0 unbound, -1 unknown",
 } | {name: variable.meaning for name, variable in VARIABLES.items()}
 SUFFIXES = {
@@ -52,7 +54,7 @@ def coordinates(data: "Dataset") -> dict[str, Any]:
         "mask": data.mask.cpu().numpy().copy(),
         "side": data.side,
     }
-    optional = {"time": data.times, "label": data.labels}
+    optional = {"time": data.times, "label": data.labels, "lost": data.lost}
     return found | {name: np.array(v) for name, v in optional.items() if v is not None}
 
 
@@ -60,7 +62,7 @@ def join_coordinates(shards: list[dict[str, Any]]) -> dict[str, Any]:
     """The coordinates of consecutive runs of AOIs, as one."""
     return shards[0] | {
         name: np.concatenate([shard[name] for shard in shards])
-        for name in ("aoi", "on_target", "mask", "label")
+        for name in ("aoi", "on_target", "mask", "label", "lost")
         if name in shards[0]
     }
 

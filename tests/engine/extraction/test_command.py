@@ -85,7 +85,7 @@ def test_writes_the_data_and_a_picture_and_overwrites_only_on_request(command, t
         ("none.tif --aois aois.csv --offset 90", "does not exist"),
         ("aois.csv --aois aois.csv --offset 90", "cannot be read as a TIFF"),
         ("movie.tif --aois movie.tif --offset 90", "movie.tif: not a text table"),
-        ("movie.tif --aois aois.csv", "--offset-box"),
+        ("movie.tif --aois aois.csv --offset 90 --offset-box 0 0 8", "only one of"),
         ("movie.tif --aois aois.csv --offset 70000", "above the pixels"),
         (f"{BASIC} --drift aois.csv", "frame, dx, dy"),
         (f"{BASIC} --offset-x 1", "not both"),

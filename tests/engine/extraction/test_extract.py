@@ -228,11 +228,10 @@ def with_nan():
         ({"side": 4}, "5 to 50"),
         ({"exclude": [4]}, "cannot exclude AOI 4"),
         ({"exclude": [1, 2, 3]}, "every AOI is excluded"),
-        ({"offset": None}, "give one of"),
-        ({"offset_box": (0, 0, 8)}, "give one of"),
+        ({"offset_box": (0, 0, 8)}, "give only one of"),
         ({"offset": np.nan}, "NaN"),
         ({"offset": 65000}, "offset is above the pixels"),
-        ({"offset": 9000}, "offset is too high"),
+        ({"offset": [90, 90, 90]}, "3 offsets for 1 channels"),
         ({"picture": "check.doc"}, "must end in"),
     ],
 )

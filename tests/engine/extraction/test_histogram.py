@@ -38,10 +38,11 @@ def assert_is(offset, values, weights):
 @given(
     seed=st.integers(0, 99), bin_size=st.integers(1, 21), dtype=st.sampled_from(["u2", "i4", "f4"])
 )
-def test_a_box_pools_the_channels_over_the_chosen_frames(seed, bin_size, dtype):
+def test_a_box_gives_each_channel_and_their_pool_over_the_chosen_frames(seed, bin_size, dtype):
     movies = np.stack([MOVIE, noise_movie(seed=seed) + 3], 1).astype(dtype)
     data = extract(movies, XY, offset_box=BOX, bin_size=bin_size, frame_start=2)
     assert_is(data.offset, *by_the_recipe(movies[1:, :, 3:11, :8], bin_size))
+    assert_is(data.offsets[1], *by_the_recipe(movies[1:, 1, 3:11, :8], bin_size))
 
 
 def test_a_dark_movie_is_used_whole(tmp_path):

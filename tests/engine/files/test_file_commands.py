@@ -7,7 +7,7 @@ import torch
 from fitted import tapqir_posterior
 
 from harness.tapqir_fit import tapqir_data
-from spotfuse import Offset, load, save, simulate
+from spotfuse import load, save, simulate
 from spotfuse.cli import main
 from spotfuse.files import save_posterior
 
@@ -56,14 +56,11 @@ def test_a_fit_is_described_and_exported(run):
         assert "0.2936 (0.2581 to 0.3304)" in run(f"info {path}")
 
 
-def test_info_counts_what_a_fit_would_leave_out_or_refuse(run):
+def test_info_counts_what_a_fit_would_leave_out(run):
     data = simulate(2, 1, 20)
     data.images.numpy()[0, :, 0, 3, 3], data.images.numpy()[1, 4] = 700, 0
     save(data, "data.nc")
     assert "20 stuck, 0 saturated, 0 extreme; images: 1 blank" in run("info data.nc")
-    data.offset = Offset([220])
-    save(data, "high.nc")
-    assert run("info high.nc").startswith("error: the offset is too high")
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def test_xarray_sees_names_and_units_and_its_own_rewrite_loads(tmp_path):
     content = xr.load_dataset(tmp_path / "data.nc")
     assert content["images"].dims == ("aoi", "frame", "channel", "row", "column")
     assert [content[name].units for name in ("images", "xy", "time")] == ["counts", "pixels", "s"]
-    assert content.attrs["format_version"] == 1
+    assert content.attrs["format_version"] == 2
     turned = content.transpose("frame", ...).drop_encoding()
     turned.to_netcdf(tmp_path / "b.nc", engine="h5netcdf", encoding={"images": {"zlib": True}})
     assert load(tmp_path / "b.nc").fingerprint() == data.fingerprint()
@@ -113,7 +113,7 @@ def test_files_of_version_1_stay_readable():
 
 
 def set_version(file):
-    file.attrs["format_version"] = 2
+    file.attrs["format_version"] = 3
 
 
 def declare_unwritten(file):
@@ -131,7 +131,7 @@ def negate_weights(file):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (set_version, "version 2 is newer.*upgrade"),
+        (set_version, "version 3 is newer.*upgrade"),
         (declare_unwritten, "claims more"),
         (declare_unwritten_chunks, "claims more"),
         (negate_weights, "negative weights"),

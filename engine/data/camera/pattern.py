@@ -1,0 +1,150 @@
+"""The pattern that is fixed to the chip, from a dark movie or from the movie itself.
+
+A pixel's mean holds its offset and the spots' light. Only what no spot could give is taken for
+offset: the part that its whole column or row shares, and the part that is sharper than a spot.
+"""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from spotfuse.data.noise import CURVE, Noise, Record, filtered, steady
+
+# A pattern matters past these shares of a pixel's variance: in its mean, and in that variance.
+ROUGH_MEANS, ROUGH_VARIANCES, UNEVEN = 0.02, 0.25, 0.1
+FEWEST_FRAMES, SURE = 8, 4.0
+SPOT_DOUBT = 6.0  # times the smooth light about a pixel: how much of its own may be a narrow spot's
+
+
+def _mean(values: np.ndarray, axis: int | None = 0) -> np.ndarray:
+    return np.nansum(values, axis) / np.isfinite(values).sum(axis).clip(1)
+
+
+def _deviations(pixels: np.ndarray, follows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each frame less its own level, and half the squared steps that hold only noise."""
+    centred = pixels - _mean(pixels.reshape(len(pixels), -1), 1)[:, None, None].astype(np.float32)
+    change = np.diff(centred, axis=0)[follows]
+    square = change**2
+    return centred, np.where(steady(change, _mean(square, None)), square / 2, np.nan)
+
+
+def _exceeds(shares: list[float], least: float) -> bool:
+    """Whether the records' typical share is clearly past the least that matters."""
+    if not shares:
+        return False
+    low, middle, high = np.quantile(shares, [0.16, 0.5, 0.84])
+    return bool(middle > max(least, SURE * (high - low) / 2 / len(shares) ** 0.5))
+
+
+def survey(records: list[Record], noise: Noise, mapped: bool) -> tuple[bool, bool]:
+    """Whether the pixels differ among themselves, and whether whole AOIs lie off the line, as they
+    do once a background has been subtracted. Two halves of the frames share only what is fixed.
+
+    Where maps have been applied, only the offsets that they leave are looked at.
+    """
+    means, variances, levels = [], [], []
+    for pixels, _, follows in records:
+        if follows.sum() < FEWEST_FRAMES:
+            continue
+        centred, square = _deviations(pixels, follows)
+        if not (variance := float(_mean(square, None))) > 0:
+            continue
+        m, v = ([_mean(half) for half in np.array_split(each, 2)] for each in (centred, square))
+        smooth = filtered(m[0] + m[1], np.ones(3) / 3)
+        dark = smooth <= np.median(smooth)  # clear of steady spots
+        sharp = [(filtered(a, CURVE) * filtered(b, CURVE))[dark].mean() for a, b in (m, v)]
+        lines = [np.diff(np.quantile(m, 0.3, axis), 2).prod(0).mean() / 6 for axis in (1, 2)]
+        means.append((sharp[0] + 2 * max(np.mean(lines), 0)) / variance)
+        variances.append(sharp[1] / variance**2)
+        expected = noise.gain * (_mean(pixels, None) - noise.offset) + noise.read_variance
+        levels.append(abs(np.log(max(expected / variance, 0.1))) - SURE * (3 / square.size) ** 0.5)
+    if mapped:
+        return _exceeds(means, 2 * ROUGH_MEANS), False
+    rough = _exceeds(means, ROUGH_MEANS) or _exceeds(variances, ROUGH_VARIANCES**2)
+    return rough, len(levels) > 1 and bool(np.quantile(levels, 0.75) > UNEVEN)
+
+
+def _on_the_chip(values: np.ndarray, places: np.ndarray, size: int) -> tuple[np.ndarray, ...]:
+    """The mean and the count (W, W) of crops (n, P, P) whose first pixels are at `places`."""
+    (total, count), side = np.zeros((2, size, size)), values.shape[-1]
+    for x, y in np.unique(places, axis=0).tolist():
+        there = values[(places == (x, y)).all(1)]
+        total[y : y + side, x : x + side] += np.nansum(there, 0)
+        count[y : y + side, x : x + side] += np.isfinite(there).sum(0)
+    return np.where(count > 0, total / count.clip(1), np.nan), count.clip(1)
+
+
+def _spread(values: np.ndarray) -> float:
+    """A variance, which outliers leave alone."""
+    return float(np.median(np.square(values))) / 0.455
+
+
+def _stripes(mean: np.ndarray, seen: np.ndarray, error: float) -> np.ndarray:
+    """(W,): each column's own offset, given the variance `error` of a pixel's mean."""
+    rows = seen.sum(0)
+    ranked = np.sort(np.where(seen, mean, np.inf), 0)
+    low = (np.arange(len(mean))[:, None] < 0.7 * rows) & (ranked < np.inf)  # spots only add light
+    found = (np.where(low, ranked, 0).sum(0) / low.sum(0).clip(1))[rows > 0]
+    at, stripes = np.flatnonzero(rows), np.zeros(len(mean))
+    found -= np.polyval(np.polyfit(at, found, 1), at)  # a slope is the light's
+    power = max(_spread(np.diff(found, 2)) / 6, 1e-30)
+    trust = max(1 - error / np.median(rows[at]) / power, 0)
+    stripes[at] = trust * found.clip(-3 * power**0.5, 3 * power**0.5)
+    return stripes
+
+
+def _shrunk(values: np.ndarray, seen: np.ndarray, doubt: np.ndarray) -> np.ndarray:
+    """Wiener's estimate, under a prior whose tails are as heavy as the values need."""
+    power = np.maximum(np.maximum(_spread(values[seen]), values**2 / 3), doubt)
+    return np.where(seen, values * (1 - doubt / power), 0)
+
+
+def dark_maps(mean: np.ndarray, variance: np.ndarray, frames: int) -> np.ndarray | None:
+    """(2, row, column) from a dark movie's moments, or None if its pixels are alike."""
+    typical, seen = max(float(variance.mean()), 1e-30), np.ones(mean.shape, bool)
+    errors = typical / frames, 2 * np.mean(variance**2) / (frames + 1)
+    chance = 1.2 + SURE * (2 / mean.size) ** 0.5
+    means_differ = mean.var() > chance * errors[0] + 2 * ROUGH_MEANS * typical
+    if not (means_differ or variance.var() > chance * errors[1] + (ROUGH_VARIANCES * typical) ** 2):
+        return None
+    level, usual = np.median(mean), np.median(variance) * (1 + 1 / frames)
+    offset = level + _shrunk(mean - level, seen, variance.clip(usual / 2) / frames + 1e-30)
+    own = _shrunk(variance - usual, seen, np.full_like(mean, 2 * usual**2 / (frames - 1) + 1e-30))
+    return np.array([offset, (own + typical - own.mean()).clip(0)], "f4")
+
+
+def measure(
+    pixels: np.ndarray, places: np.ndarray, size: int, noise: Noise, rough: bool
+) -> np.ndarray:
+    """(2, W, W): each pixel's offset and read variance, less the channel's.
+
+    `pixels` (n, P, P) are a record's counts, with NaN for those left out, and `places` (n, 2) the
+    column and row at which each crop starts in a window of this `size`.
+    """
+    follows, maps = (places[1:] == places[:-1]).all(1), np.zeros((2, size, size))
+    centred, square = _deviations(pixels, follows)
+    if np.isfinite(square).any((1, 2)).sum() < FEWEST_FRAMES:
+        return maps
+    (mean, frames), level = _on_the_chip(centred, places, size), float(_mean(pixels, None))
+    variance, pairs = _on_the_chip(square, places[1:][follows], size)
+    seen, typical = np.isfinite(mean + variance), float(_mean(square, None))
+    mean, own = np.where(seen, mean, np.median(mean[seen])), np.zeros_like(mean)
+    if rough:
+        for axes in ((0, 1), (1, 0)):
+            light = (mean - maps[0]).transpose(axes)
+            error = _spread(filtered(light, CURVE)[seen[1:-1, 1:-1].transpose(axes)])
+            maps[0] += _stripes(light, seen.transpose(axes), error)[None].transpose(axes)
+        light = mean - maps[0]
+        smooth = np.median(sliding_window_view(np.pad(light, 1, "reflect"), (3, 3)), (2, 3))
+        sharp = light - smooth
+        spot = (smooth - np.median(smooth[seen]) - _spread(sharp[seen]) ** 0.5).clip(0)
+        maps[0] += _shrunk(sharp, seen, typical / frames + (SPOT_DOUBT * spot) ** 2)
+    light = level + mean - maps[0] - noise.offset
+    excess = np.where(seen, variance - noise.gain * light, 0)
+    if rough:
+        doubt = 3 * np.where(seen, variance, typical) ** 2 / pairs + (2 * noise.gain * spot) ** 2
+        own = _shrunk(excess - np.median(excess[seen]), seen, doubt + 1e-30)
+    read = own + np.average(excess - own, weights=seen * pairs)
+    # With no offset to go by, the quietest pixels' read noise is counted as light.
+    maps[0] -= (lift := noise.estimated * np.quantile(read[seen], 0.05) / noise.gain)
+    maps[1] = (read - lift * noise.gain).clip(0) - noise.read_variance
+    return maps
