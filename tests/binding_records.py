@@ -41,7 +41,7 @@ def posterior(log_ratio, frames=None, times=None, on_target=None, mask=None):
         {
             "aoi": np.arange(1, aois + 1),
             "frame": np.arange(1, length + 1) if frames is None else frames,
-            "channel": ["green", "red"][:channels],
+            "channel": ["green", "red", "blue"][:channels],
             "on_target": ("aoi", np.ones(aois, bool) if on_target is None else on_target),
             "mask": ("aoi", np.ones(aois, bool) if mask is None else mask),
         },

@@ -123,9 +123,12 @@ def kinetics(
         "Dwell times": dwells[dwells["preferred"]].drop(columns=["delta_bic", "preferred"]),
         "Time to first binding": tables["first_binding"],
     }
+    if "joint_rates" in tables:
+        shown["Each dye with and without another"] = tables["joint_rates"].dropna(subset="mean")
     for title, table in shown.items():
         text = table.to_string(index=False, float_format="{:.4g}".format, na_rep="unknown")
-        echo(f"{title}, with {100 * level:g}% intervals\n{text}\n")
+        if len(table):
+            echo(f"{title}, with {100 * level:g}% intervals\n{text}\n")
     for name, note in tables["notes"].itertuples(index=False):
         echo(f"Channel {name}: {note}")
     echo(f"Wrote {out}")

@@ -36,6 +36,7 @@ NAMES = {
     "tapqir": ("p_specific.csv", "cosmos_params.tpqr", "cosmos_summary.csv", MATLAB, "data.tpqr"),
     "kinetics": (
         *("rates.csv", "first_binding_curve.csv", "intervals.csv", "notes.csv"),
+        *("joint_rates.csv", "joint_rates-[0-9]-[0-9].png"),
         *(name + end for name in _PLOTTED for end in (".csv", ".png", "-[0-9].png")),
     ),
 }

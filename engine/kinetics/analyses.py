@@ -12,13 +12,16 @@ A table's `attrs["unit"]` says what its constants are, and `attrs["notes"]` expl
 """
 
 from collections.abc import Iterable
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from spotfuse.errors import InputError
 from spotfuse.kinetics.arrivals import FirstBinding
 from spotfuse.kinetics.dwells import MAX_EXPONENTIALS, DwellFits
+from spotfuse.kinetics.joint import JointRates, pairs_table
 from spotfuse.kinetics.paths import check_draws, draw_paths, interval_table
 from spotfuse.kinetics.records import Records, Source, posterior_of, read_records
 from spotfuse.kinetics.tables import by_channel, check_level, stack_channels
@@ -38,6 +41,19 @@ def rates(
     check_level(level)
     channels = read_records(fit, channel, unit)
     return by_channel({each.channel: Rates(each).table(level) for each in channels})
+
+
+def joint_rates(fit: Source, *, unit: str = "frame", level: float = 0.95) -> pd.DataFrame:
+    """How each dye binds with and without each other one. The index is (dye, other, parameter).
+
+    `kon_ratio` is the dye's kon while the other is bound, over its kon while the other is not.
+    The chain runs in continuous time in either unit, so the constants are always rates.
+    """
+    check_level(level)
+    dyes = [Rates(records) for records in read_records(fit, None, unit)]
+    if len(dyes) < 2:
+        raise InputError("joint rates need two or more channels, and this fit has one")
+    return pairs_table([JointRates(*pair).table(level) for pair in combinations(dyes, 2)])
 
 
 def dwell_times(

@@ -21,7 +21,7 @@ class Layout(NamedTuple):
 class Chain(Protocol):
     @property
     def is_bound(self) -> np.ndarray:
-        """(state,) 0 or 1."""
+        """(state,) 0 or 1; for a pair of dyes, the first's times 2 plus the second's."""
 
     @property
     def prior(self) -> np.ndarray:
@@ -66,7 +66,7 @@ class DwellChain:
         size, first = self.sizes[state], 1 + state * (3 * self.sizes[0] - 2)
         own = parameters[..., first : first + 3 * size - 2]
         leave, weight, initial = np.split(own, [size, 2 * size - 1], axis=-1)
-        return Mixture(leave, _shares(weight), _shares(initial))
+        return Mixture(leave, shares(weight), shares(initial))
 
     @staticmethod
     def pack(starts_bound: float, mixtures: list[Mixture]) -> np.ndarray:
@@ -105,9 +105,9 @@ class ControlledChain:
         binding, false = np.log1p(-kon), np.log1p(-kns)
         jump, initial = np.zeros((*kon.shape, 5, 5)), np.zeros((*kon.shape, 2, 5))
         jump[..., [1, 2, 3, 4], [0, 0, 4, 3]] = 1
-        jump[..., 0, 1:3] = _shares((binding / (binding + false))[..., None])
-        initial[..., 0, [1, 2, 0]] = _shares(np.stack([starts_bound, starts_false], -1))
-        initial[..., 1, [4, 3]] = _shares(starts_false[..., None])
+        jump[..., 0, 1:3] = shares((binding / (binding + false))[..., None])
+        initial[..., 0, [1, 2, 0]] = shares(np.stack([starts_bound, starts_false], -1))
+        initial[..., 1, [4, 3]] = shares(starts_false[..., None])
         return Layout(
             initial, np.stack([-np.expm1(binding + false), koff, ends, kns, ends], -1), jump
         )
@@ -156,8 +156,8 @@ class FirstBindingChain:
 
         jump = np.zeros((*kns.shape, 8, 8))
         jump[..., [2, 3, 5, 6], [4, 4, 7, 7]] = 1
-        jump[..., 4, 2:4] = _shares(brief_first[..., None])
-        jump[..., 7, 5:7] = _shares(brief_second[..., None])
+        jump[..., 4, 2:4] = shares(brief_first[..., None])
+        jump[..., 7, 5:7] = shares(brief_second[..., None])
 
         def arrival(in_first: np.ndarray) -> np.ndarray:
             return (
@@ -167,7 +167,7 @@ class FirstBindingChain:
         jump[..., 0, :], jump[..., 1, :] = map(arrival, joins_first)
 
         target = starts_bound[..., None] * arrival(starts_in_first)
-        target[..., :2] = (1 - starts_bound[..., None]) * _shares(active[..., None])
+        target[..., :2] = (1 - starts_bound[..., None]) * shares(active[..., None])
         # A control starts bound as often as its own balance of binding and release says.
         balance = kns * (brief_second / fast + (1 - brief_second) / slow)
         control = (balance / (1 + balance))[..., None] * jump[..., 1, :]
@@ -176,7 +176,7 @@ class FirstBindingChain:
         return Layout(np.stack([target, control], axis=-2), leave, jump)
 
 
-def _shares(sticks: np.ndarray) -> np.ndarray:
+def shares(sticks: np.ndarray) -> np.ndarray:
     """Stick-breaking: (..., n - 1) probabilities to (..., n) shares that sum to 1."""
     one = np.ones((*sticks.shape[:-1], 1))
     left = np.concatenate([one, np.cumprod(1 - sticks, axis=-1)], axis=-1)

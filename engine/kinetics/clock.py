@@ -19,6 +19,7 @@ class Clock:
     tick: float  # in `unit`
     steps: np.ndarray  # (kind,) the distinct steps, in ticks
     kind: np.ndarray  # (frame - 1,) index into steps
+    continuous: bool  # whether a chain may also switch, and switch back, between two frames
 
     @classmethod
     def of(cls, unit: str, frames: np.ndarray, times: np.ndarray | None) -> "Clock":
@@ -32,7 +33,7 @@ class Clock:
         if not np.all((gaps >= 1) & (gaps == np.round(gaps))):
             raise InputError("frame numbers must be whole numbers in increasing order")
         steps, kind = np.unique(gaps, return_inverse=True)
-        return cls("frame", np.append(0, gaps.cumsum()), 1.0, steps, kind)
+        return cls("frame", np.append(0, gaps.cumsum()), 1.0, steps, kind, continuous=False)
 
     @classmethod
     def _of_seconds(cls, times: np.ndarray | None) -> "Clock":
@@ -44,16 +45,16 @@ class Clock:
         tick = float(np.median(gaps))
         _, kind = np.unique(np.round(np.log(gaps / tick) / STEP_RESOLUTION), return_inverse=True)
         steps = np.bincount(kind, gaps / tick) / np.bincount(kind)
-        return cls("second", times - times[0], tick, steps, kind)
+        return cls("second", times - times[0], tick, steps, kind, continuous=True)
 
     @property
     def meaning(self) -> str:
         """What `constant` returns, in words."""
-        return "probability per frame" if self.unit == "frame" else "rate per second"
+        return f"{'rate' if self.continuous else 'probability'} per {self.unit}"
 
     def constant(self, leave: np.ndarray) -> np.ndarray:
         """The reported constant of a state that is left within one tick with chance `leave`."""
-        if self.unit == "frame":
+        if not self.continuous:
             return leave
         with np.errstate(divide="ignore"):
             return -np.log1p(-leave) / self.tick
@@ -61,7 +62,7 @@ class Clock:
     def transitions(self, leave: np.ndarray, jump: np.ndarray) -> np.ndarray:
         """(..., kind, state, next) from (..., state) and the destinations (..., state, next)."""
         identity = np.eye(leave.shape[-1])
-        if self.unit == "second":
+        if self.continuous:
             generator = -np.log1p(-leave)[..., None] * (jump - identity)
             return _exponential(generator[..., None, :, :] * self.steps[:, None, None])
         one_frame = identity + leave[..., None] * (jump - identity)

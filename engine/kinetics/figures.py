@@ -98,6 +98,38 @@ def draw_first_binding(records: Records, curve: pd.DataFrame, fit: pd.DataFrame)
     return figure
 
 
+def draw_scheme(pair: pd.DataFrame) -> "Figure":
+    """The four states of one pair of `joint_rates`, with each step's rate beside its arrow."""
+    first, second = pair.index[0][:2]
+    figure = new_figure(9, 6)
+    figure.suptitle(f"{first} and {second}: {pair.attrs['unit']}", **PLAIN)
+    axes = figure.subplots()
+    axes.set(xlim=(-0.45, 1.45), ylim=(-0.22, 1.22))
+    axes.set_axis_off()
+    centred = {"ha": "center", "va": "center", **PLAIN}
+    for place, name in {(0, 0): "empty", (1, 0): first, (0, 1): second, (1, 1): "both"}.items():
+        box = {"boxstyle": "round,pad=0.6", "facecolor": "white"}
+        axes.text(*place, name[:20], bbox=box, **centred)
+    for axis, dye in enumerate((first, second)):
+        own, colour = pair.xs(dye).droplevel("other"), style.LINE_COLOURS[axis]
+        turn = (1, -1)[axis]  # the first dye's steps run across, and the second's up
+        for side, suffix in enumerate(("without", "with")):
+            for sign in (1, -1):
+                x, y = [0.5 - 0.34 * sign, side + 0.015 * sign][::turn]
+                dx, dy = [0.68 * sign, 0][::turn]
+                arrow = {"arrowstyle": "-|>", "color": colour}
+                axes.annotate("", (x + dx, y + dy), (x, y), arrowprops=arrow)
+            steps = own.loc[[f"kon_{suffix}", f"koff_{suffix}"]].set_axis(["kon", "koff"])
+            x, y = (0.5, side + (2 * side - 1) * (0.1, 0.25)[axis])[::turn]
+            axes.text(x, y, _estimates(steps, "\n"), color=colour, size="small", **centred)
+        rows = own.loc[["kon_ratio", "koff_ratio", "arrives_first", "leaves_first"]]
+        text = dye[:20] + "\n" + _estimates(rows, "\n").replace("_", " ")
+        axes.text(0.5, 0.75 - 0.27 * axis, text, color=colour, size="small", **centred)
+    summary = _estimates(own.loc[["arrive_together", "leave_together", "co_occupancy"]], "\n")
+    axes.text(0.5, 0.24, summary.replace("co_", "co-").replace("_", " "), size="small", **centred)
+    return figure
+
+
 def _titled(records: Records, width: float, height: float) -> "Figure":
     figure = new_figure(width, height)
     targets = int((~records.is_control).sum())

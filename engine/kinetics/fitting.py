@@ -56,7 +56,8 @@ def sweeps(
     records: Records, chain: Chain, initial: np.ndarray, transition: np.ndarray
 ) -> Iterator[Sweep]:
     bound, states, possible = chain.is_bound.tolist(), len(chain.is_bound), _possible(chain)
-    edges = [Edge(a, 2 * bound[a] + bound[b], b) for a, b in np.argwhere(possible).tolist()]
+    looks = max(bound) + 1
+    edges = [Edge(a, looks * bound[a] + bound[b], b) for a, b in np.argwhere(possible).tolist()]
     kind = torch.tensor([0, *records.clock.kind + 1], dtype=torch.int32, device="cpu")
     for rows, evidence in records.blocks:
         # The first frame has a kind of step to itself, out of state 0.

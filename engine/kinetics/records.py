@@ -55,7 +55,9 @@ class Records:
         """Without the controls."""
         if not self.is_control.any():
             return self
-        rows = ~self.is_control
+        return self.only(~self.is_control)
+
+    def only(self, rows: np.ndarray) -> "Records":
         return replace(
             self,
             aois=self.aois[rows],

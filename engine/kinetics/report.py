@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import combinations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ import pandas as pd
 from spotfuse.errors import InputError
 from spotfuse.kinetics.arrivals import FirstBinding
 from spotfuse.kinetics.dwells import MAX_EXPONENTIALS, DwellFits
+from spotfuse.kinetics.joint import JointRates, pairs_table
 from spotfuse.kinetics.paths import check_draws, draw_paths, interval_table
 from spotfuse.kinetics.records import Records, Source, posterior_of, read_records
 from spotfuse.kinetics.tables import check_level, stack_channels
@@ -52,9 +54,10 @@ def write_report(
         check_draws(records, draws, seed)
 
     parts: dict[str, dict[str, pd.DataFrame]] = defaultdict(dict)
-    pictures = {}
+    pictures, dyes = {}, []
     for records in channels:
         analysis = _ChannelReport(records, unit, exponentials, level, draws, seed)
+        dyes.append(analysis.fitted)
         for name, table in analysis.tables().items():
             parts[name][records.channel] = table
         # Numbered, because a channel's name may be no file name.
@@ -64,6 +67,21 @@ def write_report(
             pictures[f"{name}{suffix}.png"] = figure
 
     tables = {name: stack_channels(by_name) for name, by_name in parts.items()}
+    if len(dyes) > 1:
+        common = "second" if unit != "frame" and all("second" in dye for dye in dyes) else "frame"
+        pairs = {
+            f"joint_rates-{a + 1}-{b + 1}.png": JointRates(dyes[a][common], dyes[b][common])
+            for a, b in combinations(range(len(dyes)), 2)
+        }
+        found = {name: pair.table(level) for name, pair in pairs.items()}
+        tables["joint_rates"] = _with_unit(pairs_table(list(found.values())))
+        for name, table in found.items():
+            notes = {"channel": " and ".join(table.index[0][:2]), "note": table.attrs["notes"]}
+            tables["notes"] = pd.concat([tables["notes"], pd.DataFrame(notes, dtype=str)])
+            if plots and table["mean"].notna().any():
+                from spotfuse.kinetics.figures import draw_scheme
+
+                pictures[name] = draw_scheme(table)
     with replacing(folder, "kinetics", NAMES["kinetics"], overwrite) as new:
         for name, table in tables.items():
             write_csv(table, new / f"{name}.csv")
@@ -91,7 +109,7 @@ class _ChannelReport:
             except InputError as error:
                 self.notes.append(f"Results are per frame only: {error}.")
         self.unit = unit or list(clocks)[-1]
-        rates = {name: Rates(each) for name, each in clocks.items()}
+        self.fitted = rates = {name: Rates(each) for name, each in clocks.items()}
         self.rates = {name: each.table(level) for name, each in rates.items()}
         self.records = rates[self.unit].targets
         self.fits = fits = DwellFits(self.records, exponentials)
@@ -138,9 +156,7 @@ class _ChannelReport:
 def _with_unit(table: pd.DataFrame) -> pd.DataFrame:
     flat = table.reset_index()
     is_constant = flat["parameter"].str.startswith("k")
-    flat.insert(
-        flat.columns.get_loc("upper") + 1,
-        "unit",
-        np.where(is_constant, table.attrs["unit"], "fraction"),
-    )
+    is_ratio = flat["parameter"].str.endswith("ratio")
+    units = np.select([is_ratio, is_constant], ["ratio", table.attrs["unit"]], "fraction")
+    flat.insert(flat.columns.get_loc("upper") + 1, "unit", units)
     return flat

@@ -49,6 +49,7 @@ class Rates:
     """Of one channel. With controls, only the binding that exceeds theirs counts."""
 
     def __init__(self, records: Records) -> None:
+        self.records = records
         self.controlled, detected = None, records.detected is not False
         self.targets = replace(records.targets(), detected=detected)
         self.plain = fit_two_state(self.targets)
@@ -67,8 +68,12 @@ class Rates:
             if not (clean or (gain > SEEN and _molecules_agree(alike))):
                 self.targets = replace(self.targets, detected=False)
 
+    @property
+    def fit(self) -> ChainFit:
+        return self.controlled or self.plain
+
     def table(self, level: float) -> pd.DataFrame:
-        fit, clock = self.controlled or self.plain, self.targets.clock
+        fit, clock = self.fit, self.targets.clock
         chances = fit.intervals(lambda parameters: parameters[..., 1:3], level)
         rows, notes = clock.constant(chances), []
         if not self.targets.detected:

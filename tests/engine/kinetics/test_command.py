@@ -55,7 +55,7 @@ def test_the_command_writes_what_the_functions_return(run, tmp_path, capsys):
     np.testing.assert_allclose(read("states")["p_bound"], smoothed.values.ravel(), atol=1e-6)
     intervals = kinetics.dwell_intervals(source, seed=3, unit="second")
     np.testing.assert_array_equal(read("intervals").iloc[:, 1:], intervals.iloc[:, 1:])
-    assert len(list((tmp_path / "kinetics").glob("*-[12].png"))) == 6
+    assert len(list((tmp_path / "kinetics").glob("*-[12].png"))) == 7
 
 
 def test_earlier_results_are_replaced_only_when_asked(run, tmp_path):
