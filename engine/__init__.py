@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from spotfuse.files import load as load
     from spotfuse.files import save as save
     from spotfuse.kernels import Offset as Offset
+    from spotfuse.kernels import PixelOffset as PixelOffset
     from spotfuse.model.settings import Priors as Priors
 
 _HOMES = {
@@ -34,7 +35,7 @@ _HOMES = {
     "extract": "extraction",
     "film": "data.microscope",
     "InputError": "errors",
-    "Offset": "kernels",
+    **dict.fromkeys(("Offset", "PixelOffset"), "kernels"),
     "Priors": "model",
 }
 _SUBPACKAGES = ("kernels", "kinetics", "model", "plots")

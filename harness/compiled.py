@@ -20,13 +20,14 @@ from spotfuse.kernels.evidence.operator import evidence_kernel
 from spotfuse.kernels.gamma.operator import gamma_kernel
 from spotfuse.kernels.likelihood.operator import log_prob_kernel
 from spotfuse.kernels.natural_step import natural_step_kernel
+from spotfuse.kernels.pixel_offset import PER_IMAGE, PER_PIXEL
 from spotfuse.kernels.registration import pull_back_kernel
 from spotfuse.kernels.theta.operator import theta_kernel
 from spotfuse.model.adaptive.exposure import EDGES
 from spotfuse.model.cosmos.updates import follow_kernel
 
 F32, U16, I32, I64 = torch.float32, torch.uint16, torch.int32, torch.int64
-ELBO_ARGUMENTS = (U16, F32, F32, F32, torch.bool, I32, I64, F32, float, float, float, F32)
+ELBO_ARGUMENTS = (U16, F32, F32, F32, torch.bool, I32, I64, F32, None, float, float, float, F32)
 REGISTERS_PER_SCHEDULER, SCHEDULERS = 16384, 4  # of one multiprocessor, from sm_80 to sm_90
 
 
@@ -36,18 +37,26 @@ def kernels(side=14, spots=2, nodes=4):
     image = guide | {"nodes": nodes}
     elbo = image | {"names": Parents._fields[:6]}
     patterns = {"outputs": 2**spots, "inputs": 2 + 4 * spots}
+    counts = (F32, *ELBO_ARGUMENTS[1:8], F32, *ELBO_ARGUMENTS[9:], F32)
     chain = {"edges": EDGES, "cells": CELLS, "groups": tuple(range(len(EDGES)))}
     return {
-        "image_log_prob": (log_prob_kernel, (U16, F32, F32, F32, F32), image),
+        "image_log_prob": (log_prob_kernel, (U16, F32, F32, None, F32, F32), image),
+        "image_log_prob of counts": (log_prob_kernel, (F32,) * 6, image | {"nodes": PER_IMAGE}),
         "image_elbo": (elbo_kernel, (*ELBO_ARGUMENTS, F32), elbo),
         "image_elbo without gradients": (elbo_kernel, (*ELBO_ARGUMENTS, None), elbo),
+        "image_elbo of counts": (elbo_kernel, counts, elbo | {"nodes": PER_PIXEL}),
         "pull_back": (pull_back_kernel, (F32,) * 3, {"outputs": 1, "inputs": 8 + 8 * spots}),
         "pull_back of every pattern": (pull_back_kernel, (F32,) * 3, patterns),
         "theta_probs": (theta_kernel, (F32, F32, I32, I32, I64, float, float, F32), guide),
         "image_evidence": (
             evidence_kernel,
-            (U16, F32, float, float, float, F32, F32),
-            guide | {"spots": spots + 1},
+            (U16, F32, float, float, float, None, F32, F32),
+            guide | {"spots": spots + 1, "layout": 0},
+        ),
+        "image_evidence of counts": (
+            evidence_kernel,
+            (F32, F32, float, float, float, F32, F32, F32),
+            guide | {"spots": spots + 1, "layout": PER_PIXEL},
         ),
         "forward_backward": (CHAIN[F32], (F32, F32, I32, *[F32] * 4, float, None, F32, F32), chain),
         "keyed_gamma": (gamma_kernel, (F32, I32, I64, float, F32), {}),

@@ -5,17 +5,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Generator, Tensor
 
-from spotfuse.kernels import Offset
+from spotfuse.kernels import Offset, PixelOffset
 
 
 class Camera(NamedTuple):
-    """A pixel is offset + Gamma(shape light / gain, rate 1 / gain). Light is in counts."""
+    """A pixel is offset + Gamma(shape light / gain, rate 1 / gain), or as `PixelOffset` says.
+    Light is in counts."""
 
-    offset: Offset
+    offset: Any  # an `Offset` or a `PixelOffset`
     gain: Any = 1.0  # a number, or a tensor that broadcasts with the light
 
     def variance(self, light: Any) -> Any:
         return light * self.gain + self.offset.variance
+
+    def at(self, images: slice) -> "Camera":
+        """For some of the images, where each has a read variance of its own."""
+        if not isinstance(self.offset.variance, Tensor):
+            return self
+        return Camera(self.offset._replace(variance=self.offset.variance[images]), self.gain)
 
     def light(self, images: Tensor) -> Tensor:
         """(n, P, P) above the mean offset. Pixels that the kernels skip take their image's mean."""
@@ -26,6 +33,14 @@ class Camera(NamedTuple):
 
     def sample(self, light: Tensor, generator: Generator | None = None) -> Tensor:
         """Pixels, not rounded."""
+        if isinstance(offset := self.offset, PixelOffset):
+            mean, variance, relative = (offset.on(name, light) for name in offset._fields[:3])
+            photons = torch.poisson(light / self.gain, generator) * (self.gain * relative)
+            return (
+                photons
+                + mean
+                + variance.sqrt() * torch.empty_like(photons).normal_(generator=generator)
+            )
         counts = _gamma((light / self.gain).contiguous(), generator).mul_(self.gain)
         if len(self.offset.values) == 1:
             return counts.add_(self.offset.lowest)
@@ -67,7 +82,19 @@ class OffsetRule:
 
     def measure(self, gain: float, fewest_nodes: int | None = None) -> None:
         """Patterns with a spot that is not there have no weight in a fit, so they are not tried."""
-        offset = self.camera.offset
-        fewest = fewest_nodes or offset.nodes
-        offset = offset.compress(self.sample, gain, absent_spots=False, fewest_nodes=fewest)
+        if isinstance(offset := self.camera.offset, Offset):
+            fewest = fewest_nodes or offset.nodes
+            offset = offset.compress(self.sample, gain, absent_spots=False, fewest_nodes=fewest)
         self.camera = Camera(offset, gain)
+
+    @property
+    def state(self) -> tuple[int, float, float]:
+        """The nodes, their error, and the gain at which that was measured."""
+        offset, gain = self.camera
+        return (offset.nodes, offset.error, gain) if isinstance(offset, Offset) else (1, 0.0, gain)
+
+    def restore(self, nodes: int, error: float, gain: float) -> None:
+        offset = self.camera.offset
+        self.camera = Camera(
+            offset.with_nodes(nodes, error) if isinstance(offset, Offset) else offset, gain
+        )

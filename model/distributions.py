@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from spotfuse.kernels import Offset, image_log_prob
+from spotfuse.kernels import Offset, PixelOffset, image_log_prob
 from spotfuse.kernels.likelihood.reference import spot_images
+from spotfuse.kernels.pixel_offset import batch_shapes
 from spotfuse.model.camera import Camera
 
 
@@ -140,7 +141,8 @@ class HalfNormal(_Broadcasting):
 
 
 class SpotImage(_Broadcasting):
-    """A P x P image of a background and K Gaussian spots, with Gamma noise and a camera offset.
+    """A P x P image of a background and K Gaussian spots, with Gamma noise and an `Offset`, or
+    Poisson noise and a `PixelOffset`.
 
     `background` and `gain` are (...). `height`, `width`, `x` and `y` are (..., K), and x and y
     include the target. `present` is (..., K) or a list of K tensors (...), each of which may have
@@ -157,7 +159,7 @@ class SpotImage(_Broadcasting):
         x: Tensor,
         y: Tensor,
         gain: Tensor,
-        offset: Offset,
+        offset: Offset | PixelOffset,
         present: Tensor | Sequence[Tensor],
         side: int,
     ) -> None:
@@ -168,6 +170,7 @@ class SpotImage(_Broadcasting):
             raise ValueError(f"{height.shape[-1]} spots, but {len(self.present)} presence flags")
         shapes = [tensor.shape for tensor in (background, gain, *self.present)]
         shapes += [field.shape[:-1] for field in self.spots]
+        shapes += map(torch.Size, batch_shapes(offset).values())
         super().__init__(broadcast(*shapes), (side, side))
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -184,7 +187,7 @@ class SpotImage(_Broadcasting):
 
     @property
     def mean(self) -> Tensor:
-        return self._signal() + self.offset.mean
+        return self._signal() * getattr(self.offset, "relative_gain", 1) + self.offset.mean
 
     @torch.no_grad()
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:

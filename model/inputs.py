@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import pyro
 import torch
 from torch import Tensor
 
-from spotfuse.kernels import Offset
 from spotfuse.kernels.arguments import check_spot_count
 from spotfuse.kernels.guide import reach
 from spotfuse.model.settings import Priors
@@ -22,7 +22,7 @@ class Inputs:
     xy: Tensor  # (aoi, frame, channel, 2): the target
     on_target: Tensor  # (aoi,)
     usable: Tensor  # (aoi, frame, channel): False leaves an image out
-    offset: Offset
+    offset: Any  # an `Offset` or, for calibrated pixels, a `PixelOffset` that is typical of them
     priors: Priors = field(default_factory=Priors)
     spots: int = 2
     learned: frozenset[str] = frozenset()  # the spot variables whose priors are learned
@@ -32,6 +32,9 @@ class Inputs:
     # `fit` sets these, so that noise does not depend on how the AOIs are shared out.
     key: Tensor | None = None  # int64 (seed, step)
     index: Tensor | None = None  # (aoi, frame, channel): each image's place in the whole data set
+    # Calibrated pixels have these. The variance is (aoi, frame, channel, P, P) or broadcasts to it.
+    known_gain: float | None = None
+    read_variance: Tensor | None = None
 
     def __post_init__(self) -> None:
         check_spot_count(self.spots)
@@ -59,6 +62,12 @@ class Inputs:
         """The guide's parameters, estimated from the images."""
         assert self.find_start, "these inputs did not come from spotfuse.prepare"
         return self.find_start(self)
+
+    def offset_of(self, pick: Callable[[Tensor], Tensor]) -> Any:
+        """For the kernels, of the images that `pick` takes from any (aoi, frame, channel, ...)."""
+        if (variance := self.read_variance) is None:
+            return self.offset
+        return self.offset._replace(variance=pick(variance.expand(*self.usable.shape, -1, -1)))
 
     def param(self, name: str) -> Tensor:
         """The unconstrained `pyro.param` q_<name>."""

@@ -80,6 +80,7 @@ class Model(Protocol):
     """A fit calls `start` or `restore`, then in each pass `pace`, `update` for every chunk and
     `update_shared`. Those last two may be replayed as graphs, so they work on tensors in place."""
 
+    calibrates: bool  # it takes `PixelOffset`s, where one gain and one histogram do not suit
     replayable: bool  # a pass is nearly all kernels, and reads nothing on the host
 
     @property

@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 from spotfuse.errors import InputError
 from spotfuse.kernels.guide import MOST_SPOTS
 from spotfuse.model.variables import GLOBALS
@@ -51,6 +53,7 @@ class Settings:
     spots       K, the most spots in an image: 1 to 4. By default 2, or for adaptive from the data.
     priors      `Priors`, or a mapping that changes some of the data's own.
     height_prior, width_prior   "paper", which is cosmos's default, or "learned".
+    crosstalk   Adaptive learns it. False means none, and shares (dye, channel) fix it.
     program     "fused", "sites", or your own (model, guide), each called with `Inputs`.
     passes      Run exactly this many, with the schedule stretched to suit.
     max_passes  Cool down and stop by this many, converged or not.
@@ -67,6 +70,7 @@ class Settings:
     seed: int = 0
     passes: int | None = None
     max_passes: int = MAX_PASSES
+    crosstalk: Any = None
 
     @classmethod
     def choose(
@@ -116,6 +120,9 @@ class Settings:
         for name, choice in self._spot_priors().items():
             if choice not in ("paper", "learned"):
                 raise InputError(f"{name} must be 'paper' or 'learned': {choice!r}")
+        object.__setattr__(self, "crosstalk", _shares(self.crosstalk))
+        if self.crosstalk and self.model != "adaptive":
+            raise InputError("crosstalk belongs to the adaptive model, not to cosmos")
         own = (
             isinstance(self.program, tuple | list) and [*map(callable, self.program)] == [True] * 2
         )
@@ -141,9 +148,30 @@ class Settings:
     def record(self) -> dict[str, Any]:
         """As plain values, for fit.nc and checkpoints."""
         plain = dict(vars(self))
-        if self.start is None:
-            del plain["start"]
+        for name in ("start", "crosstalk"):
+            if plain[name] is None:
+                del plain[name]
         return plain | {"program": self.program_name}
+
+
+def _shares(given: Any) -> list[list[float]] | bool | None:
+    """None to learn them, False for none, or rows that sum to 1."""
+    if given is None or isinstance(given, bool):
+        return None if given else given
+    try:
+        shares = np.array(given, float)
+    except (TypeError, ValueError):
+        shares = np.empty(0)
+    if shares.ndim != 2 or len(shares) != shares.shape[1] or not (shares >= 0).all():
+        raise InputError(
+            f"crosstalk must be False, or a square table of shares (dye, channel): {given!r}"
+        )
+    if (
+        not (shares.diagonal() > 0).all()
+        or not np.linalg.cond(shares / shares.sum(1)[:, None]) < 20
+    ):
+        raise InputError(f"dyes with this crosstalk cannot be told apart: {shares.tolist()}")
+    return (shares / shares.sum(1)[:, None]).tolist()
 
 
 def given_priors(given: Priors | Mapping[str, float] | None, stored: Mapping | None) -> dict:

@@ -14,6 +14,7 @@ DIMENSIONS = {
     "global": (),
     "channel": ("channel",),
     "aoi": ("aoi", "channel"),
+    "dye": ("dye", "channel"),
     "image": ("aoi", "frame", "channel"),
     "spot": ("aoi", "frame", "channel", "spot"),
 }
@@ -23,7 +24,7 @@ class Variable(NamedTuple):
     """Functions here take `Inputs`. A global's guide is a Gamma or, with `limits`, an AffineBeta of
     size over `least_size`. An AOI's is a Delta, and an image's is `kernels.ImageGuide`."""
 
-    scope: Literal["global", "channel", "aoi", "image", "spot"]
+    scope: Literal["global", "channel", "dye", "aoi", "image", "spot"]
     meaning: str
     units: str = "1"
     # Above an image: a distribution's name, then numbers, functions or the names of `Priors`.
@@ -123,6 +124,10 @@ VARIABLES = {
     "switch_evidence": Variable(
         "image", "log likelihood ratio of a switch since the last frame", "nats"
     ),
+    # What a calibration measures.
+    "offset": Variable("channel", "the camera's offset, as given or estimated", "counts"),
+    "read_noise": Variable("channel", "root mean square of the camera's read noise", "counts"),
+    "crosstalk": Variable("dye", "share of a dye's photons that appear in a channel"),
     # What a fit derives from those.
     "p_specific": Variable("image", "probability of a target-specific spot"),
     "log_odds": Variable("image", "log-odds of a target-specific spot", "nats"),

@@ -12,6 +12,7 @@ import torch
 
 from spotfuse.api.fit import Fit
 from spotfuse.data import Dataset
+from spotfuse.data.camera.survey import Survey, check_one_camera
 from spotfuse.errors import InputError
 from spotfuse.inference.checkpoint import Checkpoints
 from spotfuse.inference.device import choose_device, describe_backend
@@ -20,7 +21,7 @@ from spotfuse.inference.memory import Plan, plan_chunks
 from spotfuse.inference.progress import progress_bar
 from spotfuse.inference.ranks import Ranks
 from spotfuse.inference.schedule import Schedule
-from spotfuse.inference.workload import Workload
+from spotfuse.inference.workload import Workload, shard_shapes
 from spotfuse.model.adaptive.model import Adaptive
 from spotfuse.model.cosmos.model import Cosmos
 from spotfuse.model.cosmos.start import start_values
@@ -75,17 +76,28 @@ class Fitter:
         self.data, self.settings = data, Settings.choose(data.priors, seed=seed, **settings)
         model = {"adaptive": Adaptive, "cosmos": Cosmos}[self.settings.model]
         device, ranks = choose_device(device), Ranks(sharded)
-        others = sum(ranks.collect(data.shape[0])[1:])
+        others = sum(shape[0] for shape in shard_shapes(data, ranks)[1:]) * (ranks.rank == 0)
+        calibration = None
+        if model.calibrates:
+            calibration = Survey(data, ranks.share, ranks.rank).calibration(self.settings.crosstalk)
+        else:
+            check_one_camera(data)
         with ranks.together():
-            plan = plan_chunks(data, model.footprint(self.settings), device, memory, others)
-        self.workload = Workload(data, self.settings.seed, device, plan, ranks)
+            sizes = memory, others, calibration.bytes_per_pixel if calibration else 0
+            plan = plan_chunks(data, model.footprint(self.settings), device, *sizes)
+        self.workload = Workload(data, self.settings.seed, device, plan, ranks, calibration)
         self.model, checkpoints = model(self.workload, self.settings), None
         if checkpoint is not None:
             identity: dict[str, Any] = {
                 "data set": self.workload.fingerprint,
                 "version": __version__,
             }
-            identity |= {"start": None, **self.settings.record(), **self.model.identity()}
+            identity |= {
+                "start": None,
+                "crosstalk": None,
+                **self.settings.record(),
+                **self.model.identity(),
+            }
             checkpoints = Checkpoints(Path(checkpoint), identity, self.workload, overwrite)
         schedule = Schedule.plan(self.settings.passes, self.settings.max_passes, self.model.pacing)
         self.loop = Loop(self.model, self.workload, schedule, checkpoints)

@@ -35,12 +35,18 @@ def _free_bytes(device: torch.device) -> float:
 
 
 def plan_chunks(
-    data: Dataset, model: Footprint, device: torch.device, budget: float | None, gathered: int
+    data: Dataset,
+    model: Footprint,
+    device: torch.device,
+    budget: float | None,
+    gathered: int,
+    pixel_bytes: int = 0,
 ) -> Plan:
-    """`gathered` counts the other ranks' AOIs, whose results will come to this one."""
+    """`gathered` counts the other ranks' AOIs, whose results will come to this one.
+    `pixel_bytes` are those of a calibrated pixel."""
     aois, frames, channels = data.shape
     per_aoi, area = frames * channels, data.side**2
-    held = area * data.images.element_size() + 13  # bytes an image: pixels, target, index and mask
+    held = area * (pixel_bytes or data.images.element_size()) + 13  # with target, index and mask
     state, working, result, in_block, chunk_bytes, copies = model
     in_block += BLOCK_BYTES_PER_PIXEL * area
     particles = max(1, IMAGES_PER_ROUND // (aois * per_aoi))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from spotfuse.data import Dataset, check_offset, screen, upsets
+from spotfuse.data.camera.calibration import Calibration
 from spotfuse.errors import InputError
 from spotfuse.inference.memory import Plan
 from spotfuse.inference.ranks import Ranks
@@ -17,19 +18,32 @@ from spotfuse.model.inputs import Inputs
 from spotfuse.model.interface import Chunk
 
 MOST_IMAGES = 2**31  # the noise is indexed by 32-bit numbers
-PER_IMAGE = ("images", "xy", "on_target", "usable", "index")
+PER_IMAGE = ("images", "xy", "on_target", "usable", "index", "read_variance")
+
+
+def shard_shapes(data: Dataset, ranks: Ranks) -> list[tuple[int, ...]]:
+    shapes = ranks.share((*data.shape, data.side))
+    if len({shape[1:] for shape in shapes}) > 1:
+        raise InputError(f"the ranks' shards differ in more than their AOI counts: {shapes}")
+    return shapes
 
 
 class Workload:
     """This rank's chunks, as `model.interface.Chunks`. The counts are of every rank."""
 
     def __init__(
-        self, data: Dataset, seed: int, device: torch.device, plan: Plan, ranks: Ranks
+        self,
+        data: Dataset,
+        seed: int,
+        device: torch.device,
+        plan: Plan,
+        ranks: Ranks,
+        calibration: Calibration | None = None,
     ) -> None:
+        self.calibration = calibration
+        self.maps: list[dict[str, np.ndarray]] = []  # each chunk's
         self.device, self.ranks, self.streamed = device, ranks, plan.streamed
-        shapes = ranks.share((*data.shape, data.side))
-        if len({shape[1:] for shape in shapes}) > 1:
-            raise InputError(f"the ranks' shards differ in more than their AOI counts: {shapes}")
+        shapes = shard_shapes(data, ranks)
         self.aois = sum(shape[0] for shape in shapes)
         self.frames = data.frame_numbers
         self.images_per_aoi = data.shape[1] * data.shape[2]
@@ -71,7 +85,7 @@ class Workload:
             if not self.streamed:
                 yield chunk
                 continue
-            tensors = {n: getattr(chunk.inputs, n).to(self.device, copy=True) for n in PER_IMAGE}
+            tensors = {n: v.to(self.device, copy=True) for n, v in _per_image(chunk.inputs).items()}
             state = {name: value.to(self.device, copy=True) for name, value in chunk.state.items()}
             yield Chunk(chunk.rows, replace(chunk.inputs, **tensors), state)
             for name, value in state.items():
@@ -100,21 +114,32 @@ class Workload:
         there = data.to(device)
         raw, mask = there.images.contiguous(), there.mask
         digests += there.aoi_digests()
-        images, usable, counts = screen(raw, data.offset)
+        camera: dict[str, Any]
+        if known := self.calibration:
+            images, usable, counts, variance, maps = known.apply(there)
+            camera = {"offset": known.typical_offset, "known_gain": float(known.gain[0])}
+            camera |= {"read_variance": variance}
+            self.maps.append(maps)
+        else:
+            (images, usable, counts), camera = screen(raw, data.offset), {"offset": data.offset}
         ends = (row * self.images_per_aoi for row in (rows.start, rows.stop))
         inputs = Inputs(
             images,
             there.xy.float().movedim(-1, 0).contiguous().movedim(0, -1),
             there.on_target.clone(),  # autograd saves it, which a tensor of inference mode forbids
             usable & mask[:, None, None],
-            data.offset,
+            **camera,
             key=self.key,
             index=torch.arange(*ends, dtype=torch.int32, device=device).view(data.shape),
         )
         if self.streamed:
             at_home: dict[str, Any] = {"images": data.images} if images is raw else {}
-            at_home |= {n: getattr(inputs, n).cpu() for n in PER_IMAGE if n not in at_home}
+            at_home |= {n: v.cpu() for n, v in _per_image(inputs).items() if n not in at_home}
             inputs = replace(inputs, **at_home)
         self.chunks.append(Chunk(rows, inputs))
         totals = {name: int(count[mask].sum()) for name, count in counts.items()}
         return totals | {"images": int(inputs.usable.sum())}
+
+
+def _per_image(inputs: Inputs) -> dict[str, Any]:
+    return {name: value for name in PER_IMAGE if (value := getattr(inputs, name)) is not None}

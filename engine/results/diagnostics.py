@@ -15,7 +15,7 @@ import xarray as xr
 from spotfuse.data.dataset import Images, Index
 from spotfuse.kernels.guide import MOST_SPOTS
 from spotfuse.model.adaptive.survey import MOST_CROWDED
-from spotfuse.model.camera import Camera
+from spotfuse.results.cameras import fitted_pixels
 from spotfuse.results.posterior import fit_settings, prior_settings
 from spotfuse.results.residuals import SCENE_VARIABLES, Scene, residuals
 
@@ -54,13 +54,13 @@ def compare(
     means = {
         name: torch.tensor(posterior.variables[name].values[index]) for name in SCENE_VARIABLES
     }
-    images, xy = data.pick(*index)
+    images, xy, camera = fitted_pixels(posterior, data, *index)
     scene = Scene.of(means, xy, data.side)
     spots = scene.spots()
     fitted = spots + scene.background[:, None, None]
-    noise = Camera(data.offset, float(posterior["gain"])).variance(fitted).sqrt()
-    residual, used = residuals(images, fitted, data.offset)
-    raw = images.float() - data.offset.mean
+    noise = camera.variance(fitted).sqrt()
+    residual, used = residuals(images, fitted, camera.offset)
+    raw = images.float() - camera.offset.mean
     # A pixel that is not used gives 0 / 0.
     return Comparison(*(v.numpy() for v in (raw, fitted, spots, noise, residual / (noise * used))))
 

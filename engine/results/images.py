@@ -42,7 +42,7 @@ def summarise_images(
         found = _means(ImageGuide.unpack(guide[block].float(), side, width_limits))
         found |= intervals(found, limits, level)
         found |= _classify(theta_log_probs[block].float())
-        found |= _goodness(images[block], xy[block], found, camera)
+        found |= _goodness(images[block], xy[block], found, camera.at(block))
         keep = torch.where(usable[block], 1.0, torch.nan)
         for name, values in found.items():
             if name not in summary:
@@ -97,6 +97,6 @@ def _goodness(
     parts = []
     for block in blocks(len(images), side * side, images.device):
         scene = Scene.of({name: found[name][block] for name in SCENE_VARIABLES}, xy[block], side)
-        parts.append(chi2_and_snr(images[block], scene, specific[block], camera))
+        parts.append(chi2_and_snr(images[block], scene, specific[block], camera.at(block)))
     chi2, snr = (torch.cat(part) for part in zip(*parts, strict=True))
     return {"chi2": chi2, "snr": torch.where(found["call"] > 0, snr, torch.nan)}

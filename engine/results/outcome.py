@@ -11,6 +11,7 @@ from torch import Tensor
 from spotfuse.data import Dataset
 from spotfuse.inference.loop import Loop
 from spotfuse.inference.ranks import Ranks
+from spotfuse.results.cameras import in_own_counts
 from spotfuse.results.diagnostics import find_problems
 from spotfuse.results.factors import GlobalFactor
 from spotfuse.results.images import summarise_images
@@ -20,10 +21,13 @@ from spotfuse.results.posterior import build_posterior, coordinates, join_coordi
 def _per_aoi_results(loop: Loop, aois: int) -> dict[str, np.ndarray]:
     """Chunk by chunk, so that only the host holds them all. Rank 0 gets every rank's."""
     first, results = loop.workload.chunks[0].rows.start, {}
-    for chunk in loop.workload:
+    for number, chunk in enumerate(loop.workload):
         inputs, (guide, theta_log_probs, others) = chunk.inputs, loop.model.summarise(chunk)
         tensors = inputs.images, inputs.xy, inputs.usable, guide, theta_log_probs
-        found = summarise_images(*tensors, loop.model.camera, inputs.priors.width_limits)
+        camera = loop.model.camera._replace(offset=inputs.offset_of(lambda v: v.flatten(0, 2)))
+        found = summarise_images(*tensors, camera, inputs.priors.width_limits)
+        for maps in loop.workload.maps[number : number + 1]:
+            found |= {name: torch.from_numpy(values) for name, values in maps.items()}
         for name, values in (found | others).items():
             if name not in results:
                 results[name] = values.new_empty((aois, *values.shape[1:]), device="cpu")
@@ -81,6 +85,8 @@ def posterior_of(loop: Loop, data: Dataset, attrs: dict[str, Any]) -> xr.Dataset
     found |= attrs | model.facts() | {f"excluded_{name}": count for name, count in counts.items()}
     arrays |= {n: value.numpy() for n, value in estimates.items() if isinstance(value, Tensor)}
     factors = {name: _factor(guide) for name, guide in estimates.items() if name not in arrays}
+    if workload.calibration:
+        in_own_counts(workload.calibration, arrays, factors, traces, found)
     posterior = build_posterior(arrays, factors, coords=coords, traces=traces, attrs=found)
     _forget_blank_channels(posterior, [*estimates])
     posterior.attrs["doubts"] = _doubts(posterior, data, workload.ranks)

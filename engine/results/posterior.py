@@ -1,22 +1,22 @@
 """The posterior as a labelled xarray.Dataset: what `Fit.posterior` and fit.nc hold."""
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 import xarray as xr
 
+from spotfuse.data import Dataset
 from spotfuse.files.netcdf import units
 from spotfuse.model.variables import CONCENTRATIONS, DIMENSIONS, VARIABLES, spot_limits
 from spotfuse.results.factors import GlobalFactor
 from spotfuse.results.images import blocks, intervals
 from spotfuse.version import __version__
 
-if TYPE_CHECKING:
-    from spotfuse.data import Dataset
-
 IMAGE_DIMS = DIMENSIONS["spot"]
+MAP_DIMS: dict[str, tuple[str, ...]] = {"window_place": (*IMAGE_DIMS[:3], "axis")}
+MAP_DIMS |= dict.fromkeys(Dataset.MAPS, ("aoi", "channel", "window_row", "window_column"))
 COORDINATE_DIMS = {
     "aoi": ("aoi",),
     "frame": ("frame",),
@@ -30,6 +30,11 @@ MEANINGS = {
     "aoi": "AOI number",
     "frame": "frame number",
     "spot": "spot number",
+    "dye": "the dye, by its own channel",
+    "pixel_offset": "each pixel's offset, in a window about the AOI",
+    "pixel_variance": "each pixel's read variance",
+    "pixel_gain": "each pixel's relative gain",
+    "window_place": "column and row at which the crop starts in that window",
     "step": "passes over the data",
     "on_target": "the AOI holds a target molecule",
     "mask": "the AOI was used",
@@ -44,7 +49,7 @@ SUFFIXES = {
 }
 
 
-def coordinates(data: "Dataset") -> dict[str, Any]:
+def coordinates(data: Dataset) -> dict[str, Any]:
     """What the posterior keeps of its data. Small, and picklable."""
     found = {
         "aoi": np.array(data.aoi_numbers),
@@ -81,15 +86,13 @@ def build_posterior(
     `attrs["settings"]` is a mapping, or its JSON, whose "priors" are the fields of `Priors`.
     """
     attrs = {name: _storable(value) for name, value in attrs.items() if value is not None}
-    variables: dict[str, Any] = {
-        name: (DIMENSIONS[VARIABLES[name].scope] if name in VARIABLES else IMAGE_DIMS[: v.ndim], v)
-        for name, v in arrays.items()
-    }
+    variables: dict[str, Any] = {name: (_dimensions(name, v.ndim), v) for name, v in arrays.items()}
     if "label" in coords:
         variables["label"] = IMAGE_DIMS[:3], coords["label"]
     for name, factor in factors.items():
         variables |= {
-            n: (("channel",)[: v.ndim], v) for n, v in factor.variables(name, level).items()
+            n: (DIMENSIONS["dye"][2 - v.ndim :], v)
+            for n, v in factor.variables(name, level).items()
         }
     prior = arrays["prior_log_odds"]
     prior = prior[coords["on_target"]] if coords["on_target"].any() else prior
@@ -102,6 +105,8 @@ def build_posterior(
         name: (dims, coords[name]) for name, dims in COORDINATE_DIMS.items() if name in coords
     }
     labels["spot"] = ("spot",), np.arange(1, arrays["height"].shape[-1] + 1)
+    if "crosstalk" in factors:
+        labels["dye"] = ("dye",), coords["channel"]
     labels["step"] = ("step",), np.asarray(traces["step"])
     posterior = xr.Dataset(
         variables, labels, {"version": __version__, **attrs, "level": float(level)}
@@ -120,6 +125,12 @@ def build_posterior(
     return posterior
 
 
+def _dimensions(name: str, axes: int) -> tuple[str, ...]:
+    if name in VARIABLES:
+        return DIMENSIONS[VARIABLES[name].scope]
+    return MAP_DIMS.get(name, IMAGE_DIMS[:axes])
+
+
 def fit_settings(posterior: xr.Dataset) -> dict[str, Any]:
     """As the fit was asked for. Format 1 had no choice of model or of width prior."""
     stored = json.loads(posterior.attrs.get("settings", "{}"))
@@ -133,7 +144,7 @@ def prior_settings(posterior: xr.Dataset) -> dict[str, float]:
 
 
 def global_names(posterior: xr.Dataset) -> list[str]:
-    """The variables with an interval and at most a channel dimension, the model's own first."""
+    """The variables with an interval and no AOI dimension, the model's own first."""
     names = [
         str(name)
         for name, variable in posterior.data_vars.items()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spotfuse.kernels import Offset
+from spotfuse.kernels.pixel_offset import AnyOffset
 from spotfuse.model.camera import Camera
 
 SCENE_VARIABLES = ("background", "p_present", "height", "width", "x", "y")
@@ -48,7 +48,7 @@ class Scene(NamedTuple):
         return light
 
 
-def residuals(images: Tensor, mean: Tensor, offset: Offset) -> tuple[Tensor, Tensor]:
+def residuals(images: Tensor, mean: Tensor, offset: AnyOffset) -> tuple[Tensor, Tensor]:
     """Pixels less the offset and `mean`, and 1 where a pixel is used. Elsewhere both are 0."""
     above = images.to(mean.dtype, copy=True).sub_(offset.lowest).clamp_(min=0)
     if images.is_floating_point():
@@ -72,7 +72,8 @@ def chi2_and_snr(
     weights = scene.rows.gather(1, chosen).mT * scene.columns.gather(1, chosen)
     signal = _pixel_sum(light.add_(residual).mul_(weights))
     chi2 = _pixel_sum(residual.square_().div_(camera.variance(mean))) / _pixel_sum(used)
-    return chi2, signal / camera.variance(scene.background).sqrt()
+    noise = camera.variance(scene.background[:, None, None]).flatten(1).median(1).values.sqrt()
+    return chi2, signal / noise
 
 
 def _pixel_sum(pixels: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The one-page table of a fit."""
 
 import math
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -24,6 +25,9 @@ def summarise(posterior: xr.Dataset) -> pd.DataFrame:
         columns = [posterior.variables[name + end].values for end in ("", "_lower", "_upper")]
         if columns[0].ndim == 0:
             rows[name] = [float(column) for column in columns]
+        elif columns[0].ndim == 2:
+            for d, c in product(range(len(channels)), repeat=2):
+                rows[f"{name}[{channels[d]} in {channels[c]}]"] = [each[d, c] for each in columns]
         else:
             rows |= {name + end: row for end, *row in zip(suffixes, *columns, strict=True)}
     statistics = [_statistics(posterior, channel) for channel in range(len(channels))]
@@ -84,7 +88,9 @@ def _statistics(posterior: xr.Dataset, channel: int) -> dict[str, float]:
     def on_target(name: str) -> np.ndarray:
         return posterior.variables[name].values[counted, :, channel]
 
-    shares = [name for name in ("p_binding", "false_pi") if name in posterior]
+    shares = [
+        name for name in ("p_binding", "false_pi", "offset", "read_noise") if name in posterior
+    ]
     found = {name: float(posterior.variables[name].values[channel]) for name in shares}
     found |= {name: finite_mean(on_target(name)) for name in ("snr", "chi2")}
     if "label" in posterior:

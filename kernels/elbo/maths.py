@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from spotfuse.kernels.compiler import Buffer, Dual, Lanes, log
+from spotfuse.kernels.compiler import Dual, Lanes, log
 from spotfuse.kernels.elbo.spots import SpotGuide, ThetaPrior, pattern_log_weights
 from spotfuse.kernels.gamma.maths import GammaDraw
 from spotfuse.kernels.gamma.noise import Noise
 from spotfuse.kernels.guide import BACKGROUND, reach
-from spotfuse.kernels.likelihood.maths import ImageLikelihood, OffsetTable, Spot
+from spotfuse.kernels.likelihood.maths import Spot
 from spotfuse.kernels.special import dual_exp, log_sum_exp
 
 
@@ -37,9 +37,8 @@ def _height_log_prior(height: GammaDraw, parents: Parents, height_std: Lanes) ->
 
 
 def elbo_of_image(
-    images: Buffer,
+    pixel_loop: Callable[..., Any],
     side: int,
-    offset: OffsetTable,
     target: tuple[Lanes, Lanes],
     column: Callable[[int], Dual],
     spot_count: int,
@@ -84,10 +83,7 @@ def elbo_of_image(
     spots = [[field.settled() for field in spot] for spot in spots]
     weights = [weight.settled() for weight in weights]
     # The weights are known before the pixel loop, so one pass gives the value and its gradient.
-    values, gradients = ImageLikelihood(
-        images,
-        side,
-        offset,
+    values, gradients = pixel_loop(
         background.value,
         [Spot(*(field.value for field in spot)) for spot in spots],
         parents.gain.value,

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spotfuse.kernels import arguments
+from spotfuse.kernels import arguments, pixel_offset
 from spotfuse.kernels.compiler import Buffer, Dual, Kernel, Lanes, limit_registers, where
 from spotfuse.kernels.elbo import reference
 from spotfuse.kernels.elbo.maths import Parents, elbo_of_image
 from spotfuse.kernels.gamma.noise import Noise
 from spotfuse.kernels.guide import column_count, spot_count, to_logit
-from spotfuse.kernels.histogram import Histogram
-from spotfuse.kernels.likelihood.maths import OffsetTable
+from spotfuse.kernels.likelihood.counts import pixel_loop
+from spotfuse.kernels.pixel_offset import AnyOffset
 from spotfuse.kernels.registration import pull_back, register, save_jacobian, sum_to
 
 
@@ -26,6 +26,7 @@ def elbo_kernel(
     index: Buffer,
     key: Buffer,
     table: Buffer,
+    variances: Buffer | None,
     height_std: Lanes,
     width_min: Lanes,
     width_max: Lanes,
@@ -42,9 +43,8 @@ def elbo_kernel(
         limit_registers(168)
     columns = column_count(spots)
     result = elbo_of_image(
-        images,
+        pixel_loop(images, table, variances, side, nodes),
         side,
-        OffsetTable(table, nodes),
         (target.load(0), target.load(1)),
         lambda column: Dual.input(column, guide.load(column)),
         spots,
@@ -76,9 +76,10 @@ def _run(
     index: Tensor | None,
     key: Tensor,
     table: Tensor,
+    variances: Tensor | None,
+    nodes: int,
     settings: list[float],  # height_std, width_min, width_max
     names: str,
-    nodes: int,
     gradient: bool,
     backend: str,
 ) -> tuple[Tensor, Tensor]:  # (*batch), and the Jacobian (1, 2 + 8K + parents, *batch)
@@ -95,6 +96,7 @@ def _run(
         arguments.image_indices(index, batch, guide.device),
         key.contiguous(),
         table,
+        variances,
         *settings,
         elbo,
         jacobian if gradient else None,
@@ -117,7 +119,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _backward(ctx: Any, cotangent: Tensor | None, _: None) -> tuple[Any, ...]:
     if cotangent is None:
-        return None, None, None, [None] * len(ctx.shapes), *[None] * 9
+        return None, None, None, [None] * len(ctx.shapes), *[None] * 10
     rows = pull_back(ctx, cotangent[None])
     count = len(ctx.shapes)
     # One long sum for all the parents, then a short one for each.
@@ -125,7 +127,7 @@ def _backward(ctx: Any, cotangent: Tensor | None, _: None) -> tuple[Any, ...]:
         batch=(1,) * cotangent.ndim, **{str(i): shape for i, shape in enumerate(ctx.shapes)}
     )
     parents = [*map(sum_to, sum_to(rows[-count:], (count, *common)), ctx.shapes)]
-    return None, None, rows[:-count].movedim(0, -1), parents, *[None] * 9
+    return None, None, rows[:-count].movedim(0, -1), parents, *[None] * 10
 
 
 operator = register("image_elbo", _run, _fake, _backward, _save)
@@ -135,7 +137,7 @@ def image_elbo(
     images: Tensor,
     target: Tensor,
     guide: Tensor,
-    offset: Histogram,
+    offset: AnyOffset,
     *,
     gain: Tensor | float,
     proximity: Tensor | float,
@@ -187,7 +189,7 @@ def image_elbo(
     on = {name: arguments.on_device(name, value, images) for name, value in given.items()}
     shapes = {name: value.shape for name, value in on.items() if name != "key"}
     shapes |= {"images": images.shape[:-2], "guide": guide.shape[:-1], "target": target.shape[:-1]}
-    batch = arguments.batch_shape(**shapes)
+    batch = arguments.batch_shape(**shapes, **pixel_offset.batch_shapes(offset))
 
     log_mean = on["background_mean"].log()
     named = {
@@ -211,30 +213,38 @@ def image_elbo(
     backend = arguments.backend_for(backend, [guide, *parents], precise)
     if backend == "reference":
         used = arguments.flat(mask, batch)
+        pixels, camera = pixel_offset.for_reference(images, offset, batch)
         elbo = reference.image_elbo(
-            arguments.flat(images, batch, 2),
+            pixels,
             arguments.flat(target.double(), batch, 1),
             arguments.flat(guide.double(), batch, 1).where(used[:, None], 0.0),
             {n: arguments.flat(v.double(), batch).where(used, 1.0) for n, v in named.items()},
             arguments.image_indices(index, batch, images.device).long(),
             key,
-            offset,
+            camera,
             height_std,
             width_limits,
         )
-        return elbo.where(used, 0.0).reshape(batch).to(torch.float64 if precise else torch.float32)
-    return operator(
-        images,
+        elbo = elbo.where(used, 0.0).reshape(batch).to(torch.float64 if precise else torch.float32)
+        return _of_counts(elbo, images, offset, mask)
+    pixels, *tables = pixel_offset.for_kernels(images, offset, batch)
+    elbo = operator(
+        pixels,
         target,
         guide.expand(*batch, -1),
         parents,
         mask,
         index,
         key,
-        offset.table(images.device),
+        *tables,
         [height_std, float(width_limits[0]), float(width_limits[1])],
         " ".join(named),
-        offset.rule_nodes,
         torch.is_grad_enabled() and any(p.requires_grad for p in (guide, *parents)),
         backend,
     )[0]
+    return _of_counts(elbo, images, offset, mask)
+
+
+def _of_counts(elbo: Tensor, images: Tensor, offset: AnyOffset, mask: Tensor) -> Tensor:
+    jacobian = pixel_offset.log_jacobian(images, offset)
+    return elbo + jacobian * mask if isinstance(jacobian, Tensor) else elbo

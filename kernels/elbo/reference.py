@@ -10,8 +10,8 @@ from torch.nn.functional import logsigmoid
 
 from spotfuse.kernels.gamma.reference import log_unit_gamma
 from spotfuse.kernels.guide import SpotColumns, reach, split_guide
-from spotfuse.kernels.histogram import Histogram
 from spotfuse.kernels.likelihood.reference import image_log_prob, pattern_bits
+from spotfuse.kernels.pixel_offset import AnyOffset
 
 
 def presence_rate(lamda: Tensor, slots: int) -> Tensor:
@@ -140,7 +140,7 @@ def image_elbo(
     parents: dict[str, Tensor],
     index: Tensor,
     key: Tensor,
-    offset: Histogram,
+    offset: AnyOffset,
     height_std: float,
     width_limits: tuple[float, float],
 ) -> Tensor:

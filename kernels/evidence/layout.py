@@ -18,6 +18,7 @@ FLOOR = 1e-20  # of an explanation's likelihood, relative to the best
 # No real spot is Gaussian to better than its amplitude over this, however many photons it has.
 HIGHEST_SNR = 25.0
 FREEDOM = 0.3  # sd of the nearest other spot about its fit: in its height's log, and in widths
+HEAVIEST = 1.3  # a pixel's weight over that at the target, where pixels differ in their noise
 NEAR = 4.0  # jitters within which a fitted spot moves the point that positions are expanded about
 
 

@@ -22,6 +22,7 @@ from spotfuse.kernels.compiler import (
     exp,
     loop,
     maximum,
+    minimum,
     rough_log,
     where,
 )
@@ -49,6 +50,13 @@ def _profile(pixel: Lanes, centre: Lanes, width: Lanes) -> list[Lanes]:
     u = (pixel - centre) * (1.0 / width)
     value = exp(u * u * -0.5) * (1.0 / (width * math.sqrt(math.pi)).sqrt())
     return [value, value * u, value * (u * u - 0.5)]
+
+
+class Dark(NamedTuple):
+    lowest: Lanes
+    mean: Lanes
+    variance: Callable[[Lanes], Lanes]  # by a pixel's number
+    per_pixel: bool
 
 
 class Quadratic(NamedTuple):
@@ -175,7 +183,7 @@ class ImageEvidence:
         self,
         images: Buffer,
         side: int,
-        offset: Sequence[Lanes],
+        offset: Dark,
         given: Parameters,
         spots: list[Spot],
     ) -> None:
@@ -190,17 +198,18 @@ class ImageEvidence:
             )
             for i, (target, moved) in enumerate(zip((given.x, given.y), self.moved, strict=True))
         )
-        pulls, at_target = self._filter(images.pixels(side * side), offset, spots)
+        read, weight = self._weights(offset)
+        pulls, at_target = self._filter(images.pixels(side * side), offset, weight, spots)
 
         # The variance at the target: of the light that is there, and at least that half way to a
         # specific spot, which matches the Gamma likelihood's ratio to third order.
         area = given.width * given.width * (4 * math.pi)
-        error = (given.background_mean * given.gain + offset[2]) * (1 / side**2)
+        error = (given.background_mean * given.gain + read) * (1 / side**2)
         doubt = given.background_sd * given.background_sd
         drift = pulls[BACKGROUND] * (1 / side) * (doubt / (doubt + error))
         light = maximum(given.background_mean + drift, given.background_mean * 0.1)
         excess = maximum(at_target - light, 0.0)
-        dark, shot = light * given.gain + offset[2], excess * given.gain
+        dark, shot = light * given.gain + read, excess * given.gain
         variance = dark + maximum(excess, given.height_mean / area * (2 / 3)) * given.gain
         variance = variance + excess * excess * area * layout.HIGHEST_SNR**-2
         # A spot's own shot noise, as the filters for its height and for its place weigh it.
@@ -218,12 +227,37 @@ class ImageEvidence:
             _spot(OTHER), other * other
         )
 
+    def _weights(self, offset: Dark) -> tuple[Lanes, Callable[[Lanes], Lanes] | None]:
+        """The read variance at the target and, where pixels differ, each one's weight over the
+        mean there. Weighted residuals make the target's filter that of weighted least squares."""
+        if not offset.per_pixel:
+            return offset.variance(constant(0, "word")), None
+        shot, total, mass = (
+            maximum(self.given.background_mean, TINY) * self.given.gain,
+            Cell(),
+            Cell(),
+        )
+        for j in loop(self.side):
+            for i in loop(self.side):
+                profile = self.x.fixed[i][OWN] * self.y.fixed[j][OWN]
+                square = profile * profile + TINY
+                mass.value += square
+                total.value += square / (shot + offset.variance(j * self.side + i))
+        usual = mass.value / total.value
+        return usual - shot, lambda at: minimum(
+            usual / (shot + offset.variance(at)), layout.HEAVIEST
+        )
+
     def _filter(
-        self, pixel: Callable[[Lanes], Lanes], offset: Sequence[Lanes], spots: list[Spot]
+        self,
+        pixel: Callable[[Lanes], Lanes],
+        offset: Dark,
+        weight: Callable[[Lanes], Lanes] | None,
+        spots: list[Spot],
     ) -> tuple[dict[Template, Lanes], Lanes]:
         """The residual's overlap with each fixed template, and the mean light at the target. Each
         row's overlaps with the cells' functions of x are kept."""
-        side, (lowest, mean, _) = self.side, offset
+        side, (lowest, mean, *_) = self.side, offset
         names = [BACKGROUND, *_spot(OTHER), *_spot(OWN), *WIDENING]
         pulls, fitted_light = {name: Cell() for name in names}, Cell()
         self.rows = Array(side * GRID, 2)
@@ -238,6 +272,8 @@ class ImageEvidence:
                 residual = where(
                     raw > lowest, raw - (mean + self.given.background_mean) - sum(others), nearest
                 )
+                if weight:
+                    residual = nearest + (residual - nearest) * weight(j * side + i)
                 fitted_light.value += sum(others) * across[OWN] * down[OWN]
                 functions = across + [f for c in range(GRID) for f in self.x.cells[i + c * side]]
                 for total, function in zip(sums, functions, strict=True):

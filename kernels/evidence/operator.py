@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from spotfuse.kernels import arguments
+from spotfuse.kernels import arguments, pixel_offset
 from spotfuse.kernels.compiler import Buffer, Kernel, Lanes
 from spotfuse.kernels.evidence import reference
 from spotfuse.kernels.evidence.layout import CELLS, SHARES, Measurement, Parameters
-from spotfuse.kernels.evidence.maths import ImageEvidence
+from spotfuse.kernels.evidence.maths import Dark, ImageEvidence
 from spotfuse.kernels.histogram import Histogram
+from spotfuse.kernels.likelihood.counts import read_variances
 from spotfuse.kernels.likelihood.maths import Spot
+from spotfuse.kernels.pixel_offset import PER_PIXEL, AnyOffset
 from spotfuse.kernels.registration import register
 
 GIVEN, FOUND = len(Parameters._fields), 1 + len(Measurement._fields)
@@ -24,15 +26,20 @@ def evidence_kernel(
     lowest: Lanes,
     mean: Lanes,
     variance: Lanes,
+    variances: Buffer | None,  # in its place
     likelihood: Buffer,
     found: Buffer,
     *,
     side: int,
     spots: int,
+    layout: int,
 ) -> None:
     given = Parameters(*map(parameters.load, range(GIVEN)))
     fitted = [Spot(*(parameters.load(GIVEN + 4 * k + i) for i in range(4))) for k in range(spots)]
-    evidence = ImageEvidence(images, side, (lowest, mean, variance), given, fitted)
+    read = read_variances(variances, side, layout) if variances else lambda _: variance
+    evidence = ImageEvidence(
+        images, side, Dark(lowest, mean, read, layout == PER_PIXEL), given, fitted
+    )
     log_scale, measurement = evidence.evaluate(likelihood)
     for column, value in enumerate([log_scale, *measurement]):
         found.store(column, value)
@@ -45,12 +52,17 @@ def _outputs(images: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 def _run(
-    images: Tensor, parameters: list[Tensor], offset: list[float], backend: str
+    images: Tensor,
+    parameters: list[Tensor],
+    offset: list[float],
+    variances: Tensor | None,
+    layout: int,
+    backend: str,
 ) -> tuple[Tensor, Tensor]:
     outputs, batch = _outputs(images), images.shape[:-2]
     tensors = arguments.pixels(images, batch), arguments.stacked(parameters, batch)
-    settings = {"side": images.shape[-1], "spots": (len(parameters) - GIVEN) // 4}
-    evidence_kernel(backend, batch.numel(), *tensors, *offset, *outputs, **settings)
+    settings = {"side": images.shape[-1], "spots": (len(parameters) - GIVEN) // 4, "layout": layout}
+    evidence_kernel(backend, batch.numel(), *tensors, *offset, variances, *outputs, **settings)
     return outputs
 
 
@@ -67,7 +79,7 @@ class Evidence(NamedTuple):
 def image_evidence(
     images: Tensor,
     target: Tensor,
-    offset: Histogram,
+    offset: AnyOffset,
     *,
     gain: Tensor | float,
     background_mean: Tensor | float,
@@ -111,19 +123,24 @@ def image_evidence(
     named = {name: arguments.on_device(name, value, images) for name, value in named.items()}
     shapes = {name: value.shape for name, value in named.items()}
     shapes |= {"images": images.shape[:-2], "mask": () if mask is None else mask.shape}
-    batch, parameters = arguments.batch_shape(**shapes), list(named.values())
+    batch = arguments.batch_shape(**shapes, **pixel_offset.batch_shapes(offset))
+    parameters = list(named.values())
 
-    precise, camera = target.dtype == torch.float64, [offset.lowest, offset.mean, offset.variance]
+    precise = target.dtype == torch.float64
     backend = arguments.backend_for(backend, parameters, precise)
     if backend == "reference":
         rows = torch.stack([arguments.flat(each.double(), batch) for each in parameters])
-        outputs = reference.image_evidence(arguments.flat(images, batch, 2), rows, camera)
+        outputs = reference.image_evidence(*pixel_offset.for_reference(images, offset, batch), rows)
         likelihood, found = (
             each.reshape(*each.shape[:-1], *batch).to(torch.float64 if precise else torch.float32)
             for each in outputs
         )
     else:
-        likelihood, found = operator(images.expand(*batch, -1, -1), parameters, camera, backend)
+        camera: list[Any] = [[offset.lowest, offset.mean, offset.variance], None, 0]
+        if not isinstance(offset, Histogram):
+            images, _, *variances = pixel_offset.for_kernels(images, offset, batch)
+            camera = [[offset.lowest, 0.0, 0.0], *variances]
+        likelihood, found = operator(images.expand(*batch, -1, -1), parameters, *camera, backend)
     if mask is not None:
         likelihood.masked_fill_(~mask, 1.0)
         found.masked_fill_(~mask, 0.0)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from spotfuse.kernels.evidence import layout
 from spotfuse.kernels.evidence.layout import GRID, Parameters
+from spotfuse.kernels.pixel_offset import AnyOffset
 
 # The templates. Each spot has its profile, then its slopes in x and in y.
 NUISANCES, OWN, MOVES, WIDENING, CELL, CELL_MOVES = [0, 1, 2, 3], 4, [5, 6], 7, 8, [9, 10]
@@ -80,9 +81,9 @@ def _templates(side: int, x: Tensor, y: Tensor, width: Tensor) -> Tensor:
     return torch.stack([spot, spot * u, spot * v, spot * (u**2 + v**2 - 1)], -2)
 
 
-def _block(images: Tensor, rows: Tensor, offset: list[float]) -> tuple[Tensor, Tensor]:
+def _block(images: Tensor, read: Tensor, rows: Tensor, offset: AnyOffset) -> tuple[Tensor, Tensor]:
     """Tensors are (image, 1 or cell, ...)."""
-    side, (lowest, dark_mean, dark_variance) = images.shape[-1], offset
+    side, lowest, dark_mean = images.shape[-1], offset.lowest, offset.mean
     count, raw = len(Parameters._fields), images.double().flatten(1)[:, None]
     g, spots = Parameters(*rows[:count, :, None]), rows[count:, :, None].unflatten(0, (-1, 4))
     nearest, *others = (
@@ -102,6 +103,11 @@ def _block(images: Tensor, rows: Tensor, offset: list[float]) -> tuple[Tensor, T
 
     rest, profile = sum(others), own[..., 0, :]
     residual = (raw - dark_mean - g.background_mean[..., None] - rest).where(raw > lowest, nearest)
+    shot, square = (g.background_mean.clamp(min=TINY) * g.gain)[..., None], profile**2 + TINY
+    precision = 1 / (shot + read.flatten(1)[:, None])
+    usual = square.sum(-1, True) / (square * precision).sum(-1, True)
+    residual = nearest + (residual - nearest) * (usual * precision).clamp(max=layout.HEAVIEST)
+    dark_variance = (usual - shot)[..., 0]
     error, doubt = (g.background_mean * g.gain + dark_variance) / side**2, g.background_sd**2
     light = g.background_mean + residual.mean(-1) * doubt / (doubt + error)
     light, area = light.maximum(g.background_mean / 10), 4 * math.pi * g.width**2
@@ -163,8 +169,16 @@ def _block(images: Tensor, rows: Tensor, offset: list[float]) -> tuple[Tensor, T
     return likelihood.movedim(0, -1), torch.cat(found, 1).T
 
 
-def image_evidence(images: Tensor, rows: Tensor, offset: list[float]) -> tuple[Tensor, Tensor]:
+def image_evidence(images: Tensor, offset: AnyOffset, rows: Tensor) -> tuple[Tensor, Tensor]:
     """(share, place, n) and (1 + measurement, n), from (n, P, P) and the kernel's rows (..., n)."""
-    blocks = zip(images.split(IMAGES_AT_ONCE), rows.split(IMAGES_AT_ONCE, 1), strict=True)
+    read = torch.as_tensor(offset.variance, dtype=rows.dtype, device=rows.device).expand(
+        images.shape
+    )
+    blocks = zip(
+        images.split(IMAGES_AT_ONCE),
+        read.split(IMAGES_AT_ONCE),
+        rows.split(IMAGES_AT_ONCE, 1),
+        strict=True,
+    )
     likelihood, found = zip(*(_block(*each, offset) for each in blocks), strict=True)
     return torch.cat(likelihood, -1), torch.cat(found, -1)

@@ -6,8 +6,9 @@ in which no large terms cancel.
 """
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 from spotfuse.kernels.compiler import (
     Buffer,
@@ -52,7 +53,7 @@ class Gradient(NamedTuple):
     spots: dict[int, Spot]  # for the spots that the mixture's patterns hold
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     """A pixel as one spot sees it."""
 
     brightness: Lanes  # over the spot's peak
@@ -80,11 +81,11 @@ class _GradientSums:
         self.mixture = mixture
         self.slope, self.surplus = Cell(), Cell()
         spots = sorted({k for pattern in mixture for k in present(pattern)})
-        self.moments = {k: [Cell() for _ in _Place._fields] for k in spots}
+        self.moments = {k: [Cell() for _ in Place._fields] for k in spots}
         self.cells = [self.slope, self.surplus, *(c for k in spots for c in self.moments[k])]
 
     def add(
-        self, used: Number, slopes: list[Lanes], surpluses: list[Lanes], places: list[_Place]
+        self, used: Number, slopes: list[Lanes], surpluses: list[Lanes], places: list[Place]
     ) -> None:
         weighted = {pattern: slopes[pattern] * weight for pattern, weight in self.mixture.items()}
         self.slope.value += used * sum(weighted.values())
@@ -96,7 +97,8 @@ class _GradientSums:
             for cell, factor in zip(cells, factors, strict=True):
                 cell.value += pull * factor
 
-    def gradient(self, image: "ImageLikelihood") -> Gradient:
+    def gradient(self, image: "PixelLoop") -> Gradient:
+        """The surplus is gain x d/d gain, at a fixed light / gain."""
         by_background = self.slope.value * image.per_gain
         by_scale = by_background * image.background  # a change of gain rescales every intensity
         by_spot = {}
@@ -110,29 +112,52 @@ class _GradientSums:
         return Gradient(by_background, (self.surplus.value - by_scale) * image.per_gain, by_spot)
 
 
-class ImageLikelihood:
+class PixelLoop:
     """One image's log likelihood under each pattern, and the gradient of each mixture of them."""
 
     def __init__(
         self,
         images: Buffer,
         side: int,
-        offset: OffsetTable,
         background: Lanes,
         spots: Sequence[Spot],
         gain: Lanes,
         mixtures: Sequence[Mixture],
     ) -> None:
-        self.pixel, self.side, self.offset = images.pixels(side * side), side, offset
+        self.pixel, self.side = images.pixels(side * side), side
         self.background, self.spots, self.gain, self.per_gain = background, spots, gain, 1.0 / gain
         self.floor = background * self.per_gain  # the shape with no spot
         self.falloffs = [(-0.5 / LN2) / (spot.width * spot.width) for spot in spots]
         self.peaks = [falloff * self.per_gain * (-LN2 / math.pi) for falloff in self.falloffs]
         self.amplitudes = [peak * spot.height for peak, spot in zip(self.peaks, spots, strict=True)]
         self.values = [Cell() for _ in range(2 ** len(spots))]
+        self.sums = [_GradientSums(mixture) for mixture in mixtures]
+
+    def over_pixels(self, add: Callable[[Lanes, list[Place]], None]) -> None:
+        for row in loop(self.side):
+            dys = [row.to("float") - spot.y for spot in self.spots]
+            across = Cell()
+            for column in loop(self.side):
+                places = []
+                for spot, dy, falloff in zip(self.spots, dys, self.falloffs, strict=True):
+                    dx = across.value - spot.x
+                    square = dx * dx + dy * dy
+                    places.append(Place(rough_exp2(square * falloff), dx, dy, square))
+                add(row * self.side + column, places)
+                across.value += 1.0
+
+    def rises(self, places: list[Place]) -> list[Lanes]:
+        return [a * place.brightness for a, place in zip(self.amplitudes, places, strict=True)]
+
+
+class ImageLikelihood(PixelLoop):
+    """Of Gamma pixels on an offset's histogram."""
+
+    def __init__(self, offset: OffsetTable, *image: Any) -> None:
+        super().__init__(*image)
+        self.offset = offset
         self.totals = [] if offset.nodes == 1 else [SumOfLogs() for _ in self.values]  # over nodes
         self.variances = SumOfLogs()  # of 2 pi y gain^2, which every pattern has
-        self.sums = [_GradientSums(mixture) for mixture in mixtures]
         self.darkest = Cell(-math.inf)  # count above the lowest offset, in an ordinary loop
 
     def evaluate(self) -> tuple[list[Lanes], list[Gradient]]:
@@ -149,7 +174,7 @@ class ImageLikelihood:
         if self.offset.nodes:
             with when(~dim & ~any_lane(self._looks_unusual())):
                 self.darkest.value = math.inf
-                self._add_pixels(_Version(ordinary=True))
+                self.over_pixels(partial(self._add_pixel, _Version(ordinary=True)))
         darkest = self.darkest.value + 0.0 * self.values[0].value  # NaN, if a pixel is
         unfinished = any_lane(~(darkest > self.offset.span))
         choices = {_Version(dim=True): dim, _Version(): ~dim}
@@ -163,7 +188,7 @@ class ImageLikelihood:
                     cell.value = 0.0
                 for logs in (self.variances, *self.totals):
                     logs.clear()
-                self._add_pixels(version)
+                self.over_pixels(partial(self._add_pixel, version))
 
     def _factors_fit(self, clear: bool) -> Lanes:
         return self.offset.factors_fit(self.per_gain, Shapes(self.floor, self.amplitudes), clear)
@@ -178,29 +203,15 @@ class ImageLikelihood:
             return unusual | (typical > ROUGH_LOGS_UP_TO)
         return unusual
 
-    def _add_pixels(self, version: _Version) -> None:
-        for row in loop(self.side):
-            dys = [row.to("float") - spot.y for spot in self.spots]
-            across = Cell()
-            for column in loop(self.side):
-                places = []
-                for spot, dy, falloff in zip(self.spots, dys, self.falloffs, strict=True):
-                    dx = across.value - spot.x
-                    square = dx * dx + dy * dy
-                    places.append(_Place(rough_exp2(square * falloff), dx, dy, square))
-                self._add_pixel(self.pixel(row * self.side + column), places, version)
-                across.value += 1.0
-
-    def _add_pixel(self, raw: Lanes, places: list[_Place], version: _Version) -> None:
-        count, used = raw - self.offset.lowest, None
+    def _add_pixel(self, version: _Version, index: Lanes, places: list[Place]) -> None:
+        count, used = self.pixel(index) - self.offset.lowest, None
         if version.ordinary:
             self.darkest.value = minimum(count, self.darkest.value)
         else:
             used = count > 0.0
             count = where(used, count, self.offset.span + 1.0)
         weight = 1.0 if used is None else where(used, 1.0, 0.0)
-        rises = [a * place.brightness for a, place in zip(self.amplitudes, places, strict=True)]
-        shapes = Shapes(self.floor, rises)
+        shapes = Shapes(self.floor, self.rises(places))
         base, sums = self.offset.sums(
             count, self.per_gain, shapes, version.ordinary, version.rescaled
         )

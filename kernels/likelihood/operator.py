@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spotfuse.kernels import arguments
+from spotfuse.kernels import arguments, pixel_offset
 from spotfuse.kernels.compiler import Buffer, Kernel
-from spotfuse.kernels.histogram import Histogram
 from spotfuse.kernels.likelihood import reference
-from spotfuse.kernels.likelihood.maths import ImageLikelihood, OffsetTable, Spot
+from spotfuse.kernels.likelihood.counts import pixel_loop
+from spotfuse.kernels.likelihood.maths import Spot
+from spotfuse.kernels.pixel_offset import AnyOffset
 from spotfuse.kernels.registration import pull_back, register, save_jacobian, sum_to
 
 
@@ -18,6 +19,7 @@ def log_prob_kernel(
     images: Buffer,
     parameters: Buffer,  # background, gain, then K each of height, width, x and y
     table: Buffer,
+    variances: Buffer | None,
     log_prob: Buffer,
     jacobian: Buffer | None,
     *,
@@ -26,10 +28,7 @@ def log_prob_kernel(
     nodes: int,
 ) -> None:
     loaded = [parameters.load(column) for column in range(2 + 4 * spots)]
-    values, gradients = ImageLikelihood(
-        images,
-        side,
-        OffsetTable(table, nodes),
+    values, gradients = pixel_loop(images, table, variances, side, nodes)(
         loaded[0],
         [Spot(*loaded[2 + k :: spots]) for k in range(spots)],
         loaded[1],
@@ -56,6 +55,7 @@ def _run(
     images: Tensor,  # (*batch, P, P)
     parameters: list[Tensor],  # background, gain, height, width, x, y
     table: Tensor,
+    variances: Tensor | None,
     nodes: int,
     gradient: bool,
     backend: str,
@@ -69,6 +69,7 @@ def _run(
         arguments.pixels(images, batch),
         arguments.stacked(rows, batch),
         table,
+        variances,
         log_prob,
         jacobian if gradient else None,
         side=images.shape[-1],
@@ -79,7 +80,7 @@ def _run(
 
 
 def _fake(images: Tensor, parameters: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor]:
-    return _outputs(images, parameters, gradient=rest[2])
+    return _outputs(images, parameters, gradient=rest[-2])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -89,10 +90,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _backward(ctx: Any, cotangent: Tensor | None, _: None) -> tuple[Any, ...]:
     if cotangent is None:
-        return None, [None] * len(ctx.shapes), None, None, None, None
+        return None, [None] * len(ctx.shapes), *[None] * 5
     rows = pull_back(ctx, cotangent)
     gradients = [rows[0], rows[1], *rows[2:].unflatten(0, (4, -1)).movedim(1, -1)]
-    return None, [*map(sum_to, gradients, ctx.shapes)], None, None, None, None
+    return None, [*map(sum_to, gradients, ctx.shapes)], *[None] * 5
 
 
 operator = register("image_log_prob", _run, _fake, _backward, _save)
@@ -106,7 +107,7 @@ def image_log_prob(
     x: Tensor,
     y: Tensor,
     gain: Tensor | float,
-    offset: Histogram,
+    offset: AnyOffset,
     *,
     mask: Tensor | None = None,
     backend: str = "auto",
@@ -115,6 +116,7 @@ def image_log_prob(
 
     `images` are (..., P, P); `background`, `gain` and `mask` are (...); `height`, `width`, `x`
     and `y` are (..., K). Batch axes broadcast. x is the column and y the row, counted from 0.
+    `offset` is an `Offset`, for Gamma pixels, or a `PixelOffset`, for Poisson ones.
     Pixels at or below the lowest offset are skipped, and an image whose mask is False gives 0.
     The result is float64 if the background or a spot parameter is, and float32 otherwise.
     """
@@ -135,6 +137,7 @@ def image_log_prob(
         background=background.shape,
         gain=gain.shape,
         mask=() if mask is None else mask.shape,
+        **pixel_offset.batch_shapes(offset),
         **{name: field.shape[:-1] for name, field in zip(given, spot, strict=True)},
     )
     if mask is not None:  # harmless stand-ins, so that a NaN under the mask reaches no gradient
@@ -148,15 +151,15 @@ def image_log_prob(
         working = [p.to(torch.float32 if single else torch.float64) for p in parameters]
         background, gain = (arguments.flat(p, batch) for p in working[:2])
         height, width, x, y = (arguments.flat(field, batch, 1) for field in working[2:])
-        log_prob = reference.image_log_prob(
-            arguments.flat(images, batch, 2), background, height, width, x, y, gain, offset
-        )
+        pixels, camera = pixel_offset.for_reference(images, offset, batch)
+        log_prob = reference.image_log_prob(pixels, background, height, width, x, y, gain, camera)
         log_prob = log_prob.reshape(*batch, log_prob.shape[-1])
         log_prob = log_prob if precise else log_prob.float()
     else:
         gradient = torch.is_grad_enabled() and any(p.requires_grad for p in parameters)
-        images = images.expand(*batch, -1, -1)
-        table = offset.table(images.device)
-        log_prob = operator(images, parameters, table, offset.rule_nodes, gradient, backend)[0]
-        log_prob = log_prob.movedim(0, -1)
+        pixels, *tables = pixel_offset.for_kernels(images, offset, batch)
+        log_prob = operator(pixels.expand(*batch, -1, -1), parameters, *tables, gradient, backend)
+        log_prob = log_prob[0].movedim(0, -1)
+    if isinstance(jacobian := pixel_offset.log_jacobian(images, offset), Tensor):
+        log_prob = log_prob + jacobian[..., None]
     return log_prob if mask is None else log_prob.where(mask[..., None], 0.0)

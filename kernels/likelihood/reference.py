@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from spotfuse.kernels.histogram import Histogram
+from spotfuse.kernels.pixel_offset import AnyOffset
 
 TERMS_PER_CHUNK = {"cpu": 1 << 21, "cuda": 1 << 26}  # images x pixels x patterns x nodes
 
@@ -52,6 +53,14 @@ def _pixel_log_prob(
     return (terms.logsumexp(-1) - shape.lgamma() - gain.log()).where(used, 0.0)
 
 
+def _count_log_prob(
+    pixels: Tensor, mean: Tensor, gain: Tensor, read: Tensor, lowest: float
+) -> Tensor:
+    used = pixels > lowest
+    y, a = ((each + read / gain) / gain for each in (pixels.where(used, 0.0), mean))
+    return (y * a.log() - a - (y.where(y > 0, 0.0) + 1).lgamma() - gain.log()).where(used, 0.0)
+
+
 def in_chunks(function: Callable[..., Tensor], terms_per_image: int, *batches: Tensor) -> Tensor:
     """Map over the first axis, keeping nothing for the backward pass but the inputs."""
     rows = max(1, TERMS_PER_CHUNK.get(batches[0].device.type, 1 << 23) // terms_per_image)
@@ -70,16 +79,22 @@ def image_log_prob(
     x: Tensor,
     y: Tensor,
     gain: Tensor,  # (n,)
-    offset: Histogram,
+    offset: AnyOffset,  # as `for_reference` gives it
 ) -> Tensor:  # (n, 2^K)
-    side, spots, rules = images.shape[-1], height.shape[-1], offset.rules(height.device)
+    side, spots = images.shape[-1], height.shape[-1]
+    rules = offset.rules(height.device) if isinstance(offset, Histogram) else None
 
-    def of_chunk(images: Tensor, background: Tensor, gain: Tensor, *spot: Tensor) -> Tensor:
+    def of_chunk(
+        images: Tensor, read: Tensor, background: Tensor, gain: Tensor, *spot: Tensor
+    ) -> Tensor:
         shapes = spot_images(spot[0], spot[1], spot[2], spot[3], side)[:, None]
         shown = pattern_bits(spots, background)[:, :, None, None]
         mean = background[:, None, None, None] + (shapes * shown).sum(2)
-        pixels = images.to(mean.dtype)[:, None]
-        return _pixel_log_prob(pixels, mean, gain[:, None, None, None], offset, rules).sum((2, 3))
+        given = images.to(mean.dtype)[:, None], mean, gain[:, None, None, None]
+        if isinstance(offset, Histogram) and rules is not None:
+            return _pixel_log_prob(*given, offset, rules).sum((2, 3))
+        return _count_log_prob(*given, read.to(mean.dtype)[:, None], offset.lowest).sum((2, 3))
 
-    terms = side * side * 2**spots * offset.nodes
-    return in_chunks(of_chunk, terms, images, background, gain, height, width, x, y)
+    terms = side * side * 2**spots * getattr(offset, "nodes", 1)
+    read = images if isinstance(offset, Histogram) else offset.variance
+    return in_chunks(of_chunk, terms, images, read, background, gain, height, width, x, y)

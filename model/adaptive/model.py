@@ -23,6 +23,7 @@ from spotfuse.model.camera import Camera
 from spotfuse.model.cosmos.model import Cosmos
 from spotfuse.model.cosmos.spot_search import usual_width
 from spotfuse.model.distributions import AffineBeta, Gamma
+from spotfuse.model.inputs import Inputs
 from spotfuse.model.interface import Chunk, Chunks, Footprint, Pacing, Summary
 from spotfuse.model.settings import Settings
 
@@ -46,6 +47,7 @@ REPORTED = {  # the name in the posterior: that in `Learned`
 class Adaptive(Cosmos):
     """See `interface.Model`."""
 
+    calibrates = True
     pacing = Pacing(at_full_rate=30, cool_down=30, window=10, elbo_rise=0.05, rounds=60)
 
     @staticmethod
@@ -60,7 +62,7 @@ class Adaptive(Cosmos):
 
     def __init__(self, chunks: Chunks, settings: Settings) -> None:
         super().__init__(chunks, settings)
-        self.unused = ["pi", "proximity"]
+        self.unused = ["pi", "proximity"] + ["gain"] * bool(chunks.inputs.known_gain)
         self.learned: Learned | None = None  # until the first round
         self.tallies: Tallies | None = None
         self._known: Known | None = None
@@ -83,7 +85,9 @@ class Adaptive(Cosmos):
                 priors=priors, spots=settings.spots or spots, learned=settings.learned, blind=True
             )
             width = usual_width(chunks.inputs)
-            self.moment_gains = np.array([survey.moment_gain(s, camera, width) for s in samples])
+            self.moment_gains = np.array(
+                [chunks.inputs.known_gain or survey.moment_gain(s, camera, width) for s in samples]
+            )
 
     def is_still(self, latest: Tensor, change: Tensor, jitter: Tensor) -> bool:
         """The gain alone: the rounds learn the rest again, with the dim spots integrated out."""
@@ -109,9 +113,15 @@ class Adaptive(Cosmos):
         for chunk in self.chunks:
             found = chunk.inputs.on_target, self.above(chunk)["background_mean"][:, 0]
             each.append([v.cpu().numpy() for v in (*found, chunk.inputs.aoi_frames[:, 0] > 0)])
-        on_target, mean, used = map(np.concatenate, zip(*self.chunks.gather(each), strict=True))
+            each[-1].append(_read_variance(chunk.inputs))
+        on_target, mean, used, read = map(
+            np.concatenate, zip(*self.chunks.gather(each), strict=True)
+        )
         light = (np.log(mean) - (np.log(mean) * used).sum(0) / used.sum(0).clip(1)) * used
-        error, learns = np.sqrt(4 * np.pi * self.camera.variance(mean)), "height" in inputs.learned
+        error, learns = (
+            np.sqrt(4 * np.pi * (mean * self.camera.gain + read)),
+            "height" in inputs.learned,
+        )
         given = self.settings.priors
         # A camera's fixed pattern is steady and sharp, and would draw a free width down to itself.
         fitted = self.globals.guides(inputs)["width_prior_mean"].mean.cpu().numpy()
@@ -240,6 +250,21 @@ class Adaptive(Cosmos):
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"proximity_widening": 1.0, "rounds": int(self._final[1].rounds)}
+
+
+def _read_variance(inputs: Inputs) -> np.ndarray:
+    """(aoi, channel): of each record's typical pixel."""
+    aois, frames, channels = inputs.usable.shape
+    if inputs.read_variance is None:
+        return np.full((aois, channels), inputs.offset.variance)
+    return (
+        inputs.read_variance[:, :: -(-frames // 16)]
+        .transpose(1, 2)
+        .flatten(2)
+        .median(2)
+        .values.cpu()
+        .numpy()
+    )
 
 
 def _each(function: Any, values: dict[str, Any]) -> dict[str, Any]:

@@ -79,7 +79,7 @@ class Records:
         self.evidence = image_evidence(
             by_record(signed(inputs.images[aois])).view(inputs.images.dtype),
             listed + p.shift.T,
-            inputs.offset,
+            inputs.offset_of(lambda each: by_record(each[aois])),
             gain=p.gain,
             background_mean=above["background_mean"][aois].flatten() - p.hidden_light,
             background_sd=above["background_sd"][aois].flatten(),

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,6 +40,8 @@ THETA_STEPS, GLOBAL_STEP = 1 << 31, 3 << 30  # steps of the noise that no pass r
 class Cosmos:
     """See `interface.Model`."""
 
+    calibrates = False
+
     @staticmethod
     def footprint(settings: Settings) -> Footprint:
         spots, columns = settings.spots or 2, column_count(settings.spots or 2)
@@ -62,7 +65,7 @@ class Cosmos:
         self._survey()
 
     def _survey(self) -> None:
-        chunks, settings = self.chunks, self.settings
+        chunks = self.chunks
         found = [
             (start.measure_noise(inputs).cpu(), demanding_images(inputs.images, inputs.usable))
             for inputs in (chunk.inputs for chunk in chunks)
@@ -71,9 +74,16 @@ class Cosmos:
         camera = start.rough_camera(noise, chunks.inputs)
         self._configure(camera)
         height_noise = start.height_noise(noise, chunks.inputs)
-        camera = camera._replace(gain=(settings.start or {}).get("gain", camera.gain))
+        camera = camera._replace(gain=self._earlier().get("gain", camera.gain))
         self.rule = OffsetRule(camera, demanding_images(sample))
         chunks.change(height_noise=height_noise.to(chunks.device), offset=self.rule.camera.offset)
+
+    def _earlier(self) -> dict[str, Any]:
+        """An earlier fit's means. One that calibrated several channels has a gain for each."""
+        means = dict(self.settings.start or {})
+        if gains := means.pop("gain", None):
+            means |= {} if self.chunks.inputs.known_gain else {"gain": float(np.mean(gains))}
+        return means
 
     def _configure(self, camera: Camera) -> None:
         settings = self.settings
@@ -110,7 +120,7 @@ class Cosmos:
             counts.append(start.tallies(chunk.inputs, chunk.state["q_images"]).cpu())
         totals = torch.cat(chunks.gather(counts)).sum(0).to(chunks.device)
         values = start.global_start(totals, camera.gain, inputs)
-        for name, given in (self.settings.start or {}).items():
+        for name, given in self._earlier().items():
             mean, limits = totals.new_tensor(given), VARIABLES[name].limits
             if mean.ndim and len(mean) != len(totals):
                 raise InputError(
@@ -127,13 +137,12 @@ class Cosmos:
                 self.unused = traced.unused([*self.globals.guides(inputs)])
 
     def state(self) -> dict[str, Any]:
-        offset, gain = self.rule.camera
         return {
             "globals": {name: value.clone() for name, value in self.globals.named.items()},
             "extra": self.objective.extra,
             "moments": self.moments,
             "last_step": self.globals.last_step,
-            "offset": (offset.nodes, offset.error, gain),
+            "offset": self.rule.state,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -143,8 +152,7 @@ class Cosmos:
         )
         self.globals = Globals(self.chunks.inputs, values)
         self.globals.last_step.copy_(state["last_step"])
-        nodes, error, gain = state["offset"]
-        self.rule.camera = Camera(self.rule.camera.offset.with_nodes(nodes, error), gain)
+        self.rule.restore(*state["offset"])
         self.chunks.change(offset=self.rule.camera.offset)
 
     def pace(self, done: int, rate: float) -> None:
@@ -203,10 +211,10 @@ class Cosmos:
         return self.globals.are_still(latest, change, jitter)
 
     def review(self, thorough: bool) -> bool:
-        offset, gain = self.camera
+        nodes, gain = self.rule.state[0], self.camera.gain
         if thorough or self.rule.is_stale(gain):
             self.rule.measure(gain)
-        if changed := self.rule.camera.offset.nodes != offset.nodes:
+        if changed := self.rule.state[0] != nodes:
             self.chunks.change(offset=self.rule.camera.offset)
         return changed
 
@@ -275,6 +283,6 @@ class Cosmos:
             "spots": self.chunks.inputs.spots,
             "priors_used": asdict(self.chunks.inputs.priors),
             "proximity_widening": math.sqrt(updates.lengthening(self.held, MOST_WIDENING)),
-            "offset_nodes": self.rule.camera.offset.nodes,
-            "offset_error": self.rule.camera.offset.error,
+            "offset_nodes": self.rule.state[0],
+            "offset_error": self.rule.state[1],
         }

@@ -218,7 +218,7 @@ def fused_model(
         plates.of_images(inputs.images),
         plates.of_images(inputs.xy),
         plates.of_images(inputs.param("images")),
-        inputs.offset,
+        inputs.offset_of(plates.of_images),
         **given,
         on_target=plates.of_aois(inputs.may_bind)[:, None, None],
         mask=plates.of_images(inputs.usable),

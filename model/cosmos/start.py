@@ -44,7 +44,9 @@ def measure_noise(inputs: Inputs) -> Tensor:
 
 def rough_camera(measured: Tensor, inputs: Inputs) -> Camera:
     """From `measure_noise` of all AOIs."""
-    return Camera(inputs.offset, float(measured[..., 0].nanmedian().nan_to_num(1.0)))
+    return Camera(
+        inputs.offset, inputs.known_gain or float(measured[..., 0].nanmedian().nan_to_num(1.0))
+    )
 
 
 def height_noise(measured: Tensor, inputs: Inputs) -> Tensor:

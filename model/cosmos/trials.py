@@ -94,7 +94,8 @@ def _fused_elbo(inputs: Inputs, above: dict[str, Tensor], rows: Tensor) -> Calla
     given |= {"on_target": picked(inputs.may_bind[:, None, None]), "index": picked(inputs.index)}
     given |= {"key": inputs.key}
     images, xy = signed(inputs.images)[places].view(inputs.images.dtype), inputs.xy[places]
-    return lambda guide: image_elbo(images, xy, guide, inputs.offset, **given)
+    offset = inputs.offset_of(lambda each: each[places])
+    return lambda guide: image_elbo(images, xy, guide, offset, **given)
 
 
 def _refine(

@@ -20,6 +20,7 @@ PROBED_AOIS, PROBED_IMAGES = 256, 24_000
 # The Gamma and its histogram suit a camera with this many photons in a pixel, this share of its
 # variance from the offset, and this share of its pixels at or below the lowest offset.
 FEWEST_PHOTONS, MOST_READ_NOISE, MOST_BELOW = 4.0, 0.4, 0.002
+APART_OFFSETS = 6.0  # sd
 APART = 0.2  # of the frame interval: channels whose stamps differ by more are separate exposures
 
 
@@ -153,6 +154,18 @@ class Survey:
             xy, on_target = data.xy[row, ::every].float().cpu(), bool(data.on_target[row])
             found.append(crosstalk.probe(light, xy, torch.tensor(stretch).float(), on_target))
         return self._gather(found)
+
+
+def check_one_camera(data: Dataset) -> None:
+    """For cosmos, whose pooled offset would blank the channel with the lower one."""
+    means = [each.mean for each in data.offsets]
+    if np.ptp(means) > max(
+        APART_OFFSETS * max(each.variance for each in data.offsets) ** 0.5, 0.1 * abs(min(means))
+    ):
+        raise InputError(
+            f"cosmos has one offset, but the channels' are {', '.join(f'{m:.4g}' for m in means)}: "
+            "use the adaptive model, or extract and fit each channel alone"
+        )
 
 
 def _suits(given: Offset, noise: Noise, records: list[Record]) -> bool:
