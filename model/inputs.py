@@ -32,8 +32,8 @@ class Inputs:
     # `fit` sets these, so that noise does not depend on how the AOIs are shared out.
     key: Tensor | None = None  # int64 (seed, step)
     index: Tensor | None = None  # (aoi, frame, channel): each image's place in the whole data set
-    # Calibrated pixels have these. The variance is (aoi, frame, channel, P, P) or broadcasts to it.
-    known_gain: float | None = None
+    known_gain: float | None = None  # from the pixels' variance
+    # Of calibrated pixels, whose gain is then not fitted. It broadcasts with the images.
     read_variance: Tensor | None = None
 
     def __post_init__(self) -> None:

@@ -67,6 +67,11 @@ class Pacing(NamedTuple):
     elbo_rise: float
     rounds: int = 0  # the most calls of `refine`, each of which is a pass too
 
+    @property
+    def check_every(self) -> int:
+        """Passes between reads on the host."""
+        return min(self.window, 10)
+
 
 class Summary(NamedTuple):
     """Of one chunk."""

@@ -89,16 +89,13 @@ class Globals:
         step = torch.stack([location, concentration - lean * location], 1) * rate
         self.values += torch.clamp(step, -LONGEST_STEP, LONGEST_STEP, out=self.last_step)
 
-    def are_still(self, latest: Tensor, change: Tensor, jitter: Tensor, only: str = "") -> bool:
-        """From flat traces, which may go on with other numbers."""
-        latest, change, jitter = (
-            t[: self.values.numel()].view(-1, 2) for t in (latest, change, jitter)
-        )
+    def are_still(self, latest: Tensor, change: Tensor, jitter: Tensor) -> bool:
+        """From flat traces."""
+        latest, change, jitter = (each.view(-1, 2) for each in (latest, change, jitter))
         information, p = self._information(latest)
         tolerance = torch.maximum(2 * information.rsqrt(), 0.01 / (1 - p))
         allowed = torch.stack([DRIFT * tolerance, torch.full_like(tolerance, 0.8)], 1)
-        still = change.abs() < allowed + 2 * jitter
-        return bool((self.split(still)[only] if only else still).all())
+        return bool((change.abs() < allowed + 2 * jitter).all())
 
 
 def adam_step(value: Tensor, gradient: Tensor, moments: Tensor, done: int, rate: Tensor) -> None:

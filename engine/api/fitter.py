@@ -77,15 +77,17 @@ class Fitter:
         model = {"adaptive": Adaptive, "cosmos": Cosmos}[self.settings.model]
         device, ranks = choose_device(device), Ranks(sharded)
         others = sum(shape[0] for shape in shard_shapes(data, ranks)[1:]) * (ranks.rank == 0)
-        calibration = None
+        calibration = gain = None
         if model.calibrates:
-            calibration = Survey(data, ranks.share, ranks.rank).calibration(self.settings.crosstalk)
+            survey = Survey(data, ranks.share, ranks.rank)
+            calibration, gain = survey.calibration(self.settings.crosstalk), survey.gain
         else:
             check_one_camera(data)
         with ranks.together():
             sizes = memory, others, calibration.bytes_per_pixel if calibration else 0
             plan = plan_chunks(data, model.footprint(self.settings), device, *sizes)
         self.workload = Workload(data, self.settings.seed, device, plan, ranks, calibration)
+        self.workload.change(known_gain=gain)
         self.model, checkpoints = model(self.workload, self.settings), None
         if checkpoint is not None:
             identity: dict[str, Any] = {

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from spotfuse.data.arrays import as_pixels, as_tensor, row_checksums
-from spotfuse.data.noise import estimate_offset, sample_records
+from spotfuse.data.noise import Record, estimate_offset, sample_records
 from spotfuse.errors import InputError
 from spotfuse.kernels import Offset
 from spotfuse.kernels.blocks import signed
@@ -232,10 +232,10 @@ class Dataset:
         most, frames = sample_records(*self.shape[:2], self.side, _OFFSET_PIXELS)
         rows, sample = self._sample(most, frames)
         places = self.window_places()[rows][:, frames]
-        follows = (np.diff(frames) == 1)[:, None] & (places[:, 1:] == places[:, :-1]).all(-1)
+        by_channel = zip(sample.movedim(2, 0).numpy(), np.moveaxis(places, 2, 0), strict=True)
         return [
-            Offset(estimate_offset(each.numpy(), follows[..., c]))
-            for c, each in enumerate(sample.unbind(2))
+            Offset(estimate_offset([Record.of(a, frames, at) for a, at in zip(*each, strict=True)]))
+            for each in by_channel
         ]
 
     def _refuse_offset_above_pixels(self) -> None:

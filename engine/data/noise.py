@@ -14,6 +14,7 @@ CURVE, MEAN = (
     np.array([1, 4, 1], "f4") / 6,
 )  # MEAN is CURVE squared
 BLUR = np.array([1, 4, 6, 4, 1], "f4") / 16
+INNER = (..., slice(1, -1), slice(1, -1))
 CHANGED = 4.0  # sd of a blurred difference, past which a spot has come or gone
 WILDEST = 40.0  # times its expected value, at which a squared difference is cut
 USUAL_PHOTONS = 30.0  # in a pixel; it sets the gain where the light does not vary at all
@@ -25,16 +26,44 @@ class Record(NamedTuple):
     """Some frames of one AOI in one channel, (n, P, P). NaN marks a pixel that says nothing."""
 
     pixels: np.ndarray
-    read_variance: np.ndarray | float  # as far as a map gives it
+    places: np.ndarray  # (n, 2): where each crop starts on the chip
     follows: np.ndarray  # (n - 1,): the next frame is the movie's next, on the same pixels
+    read_variance: np.ndarray | float = 0.0  # as far as a map gives it
 
     @classmethod
-    def of(cls, pixels: np.ndarray, read_variance: Any, follows: np.ndarray) -> "Record":
+    def of(cls, pixels: np.ndarray, frames: np.ndarray, places: np.ndarray, read: Any = 0.0) -> "Record":
         """Without blank frames and saturated pixels."""
         blank = (pixels.min((1, 2)) == pixels.max((1, 2)))[:, None, None]
         top = pixels == pixels.max()
         saturated = top & (top.sum() > 3) & (top.sum() > (pixels == pixels.max() - 1).sum())
-        return cls(np.where(blank | saturated, np.nan, pixels), read_variance, follows)
+        follows = (np.diff(frames) == 1) & (places[1:] == places[:-1]).all(1)
+        return cls(np.where(blank | saturated, np.nan, pixels), places, follows, read)
+
+
+class Steps(NamedTuple):
+    """From frame to frame, each (pair, P, P) and NaN where more than noise has changed."""
+
+    square: np.ndarray  # half the squared change
+    fine: np.ndarray  # the same for a filter that spots hardly pass; without the edges
+    light: np.ndarray  # the two frames' mean
+
+    @classmethod
+    def of(cls, record: Record) -> "Steps":
+        x, follows = record.pixels, record.follows
+        change, light = x * np.float32(2**0.5), x  # with no pair, a frame's own roughness must do
+        if follows.any():
+            change, light = np.diff(x, axis=0)[follows], (x[1:] + x[:-1])[follows] / 2
+        change = change - mean_of(change, (1, 2))[:, None, None]
+        change[~(abs(change) > 0).any((1, 2))] = np.nan  # a frame that was saved twice
+        fine = filtered(change, CURVE) ** 2 / 2
+        blurred = filtered(np.nan_to_num(change), BLUR, pad=True)
+        calm = blurred**2 < (CHANGED * (BLUR**2).sum()) ** 2 * 2 * mean_of(fine, None)
+        return cls(np.where(calm, change**2 / 2, np.nan), np.where(calm[INNER], fine, np.nan), light)
+
+    def point(self) -> tuple[float, float]:
+        """The mean light and the variance."""
+        light = filtered(self.light, MEAN) + 0 * self.fine
+        return float(mean_of(light, None)), float(mean_of(self.fine, None))
 
 
 class Line(NamedTuple):
@@ -72,46 +101,34 @@ def filtered(images: np.ndarray, taps: np.ndarray, pad: bool = False) -> np.ndar
         images = np.pad(images, [(0, 0)] * (images.ndim - 2) + [(len(taps) // 2,) * 2] * 2)
     for _ in range(2):
         rows = images.shape[-2] - len(taps) + 1
-        images = np.sum([tap * images[..., i : i + rows, :] for i, tap in enumerate(taps)], 0).mT
+        total = taps[0] * images[..., :rows, :]
+        for i in range(1, len(taps)):
+            total += taps[i] * images[..., i : i + rows, :]
+        images = total.mT
     return images
 
 
-def steady(change: np.ndarray, variance: np.ndarray | float) -> np.ndarray:
-    """Where a difference of two frames (..., P, P), whose pixels have this variance, is noise."""
-    blurred = filtered(np.nan_to_num(change), BLUR, pad=True)
-    return blurred**2 < CHANGED**2 * float((BLUR**2).sum()) ** 2 * variance
+def mean_of(values: np.ndarray, axis: Any = 0) -> np.ndarray:
+    """Of those that are not NaN; 0 if all are."""
+    known = values == values
+    return np.where(known, values, 0).sum(axis) / known.sum(axis, np.float32).clip(1)
 
 
 def _points(record: Record) -> np.ndarray:
-    """(4, pair, place): noise squared, its known read variance, the light, and a guess at the light
-    from other pixels. Regressing on the light itself would let its own noise flatten the line."""
-    x, follows, inner = record.pixels, record.follows, (..., slice(1, -1), slice(1, -1))
-    if not follows.any():  # then one frame's own roughness must do
-        change, both, earlier = x * np.float32(2**0.5), x, None
-    else:
-        change, both = np.diff(x, axis=0)[follows], (x[1:] + x[:-1])[follows] / 2
-        earlier = np.roll(x, 1, 0)[:-1][follows] if len(x) > 2 else None
-    known, square = np.isfinite(both), filtered(change, CURVE) ** 2 / 2
-    level = np.nan_to_num(both).sum((1, 2), keepdims=True) / known.sum((1, 2))[:, None, None].clip(
-        1
-    )
-    own = np.where(known, both - level, 0)
-    ring = filtered(own, np.ones(5, np.float32), True)[inner] - filtered(
-        own, np.ones(3, np.float32)
-    )
+    """(5, pair, place): noise squared, its known read variance, the light, a guess at the light
+    from other pixels, and its mean. A regression on the light itself would be flattened by noise."""
+    x, follows, steps = record.pixels, record.follows, Steps.of(record)
+    level = mean_of(steps.light, (1, 2))[:, None, None]
+    own, read = np.nan_to_num(steps.light - level), np.broadcast_to(record.read_variance, x.shape)
+    ring = filtered(own, np.ones(5, "f4"), True)[INNER] - filtered(own, np.ones(3, "f4"))
     guess = level + ring / 16
-    if earlier is not None:
+    if follows.any() and len(x) > 2:
+        earlier = np.roll(x, 1, 0)[:-1][follows]
         guess = 0.75 * guess + 0.25 * filtered(np.where(np.isnan(earlier), level, earlier), MEAN)
         guess += guess.mean() - guess.mean(0)  # what is fixed to the chip may be offset
-    typical = np.nan_to_num(square).mean()
-    centred = change - np.nan_to_num(change).mean((1, 2), keepdims=True)
-    calm = steady(centred, 2 * typical)[inner] & (np.nan_to_num(square) > 0).any(
-        (1, 2), keepdims=True
-    )
-    read = np.broadcast_to(record.read_variance, x.shape)
     read = filtered(read[1:][follows] if follows.any() else read, MEAN)
-    points = np.stack([np.where(calm, square, np.nan), read, filtered(both, MEAN), guess])
-    return points.reshape(4, len(square), -1)
+    points = steps.fine, read, filtered(steps.light, MEAN), guess, np.full_like(guess, guess.mean())
+    return np.stack(points).reshape(5, len(guess), -1)
 
 
 def fit_line(records: list[Record]) -> Line | None:
@@ -123,9 +140,11 @@ def fit_line(records: list[Record]) -> Line | None:
     if not (groups := [each for each in groups if each.size]):
         return None
     starts = np.cumsum([0] + [each.shape[1] for each in groups[:-1]])
-    square, read, light, guess = np.concatenate(groups, 1)
+    square, read, light, guess, usual = np.concatenate(groups, 1)
     centre = float(np.median(guess[::7]))
     light, guess = light - centre, guess - centre
+    # Weights that are even in the guess's error cannot favour the noisiest pixels' low guesses.
+    brightest = usual - centre + abs(guess + centre - usual)
     mean, slope, variance = 0.0, 0.0, float(np.median([each[0].mean() for each in groups]))
     if not variance > 0:
         return None
@@ -134,7 +153,7 @@ def fit_line(records: list[Record]) -> Line | None:
         return np.add.reduceat(values, starts, dtype=float)
 
     for _ in range(3):
-        expected = (max(slope, 0) * (guess - mean) / variance + 1).clip(0.5)
+        expected = (max(slope, 0) * (brightest - mean) / variance + 1).clip(0.5)
         expected = (expected + read / variance).clip(0.3)
         weight = expected**-2
         noise = np.minimum(square, WILDEST * variance * expected) - read
@@ -176,7 +195,6 @@ def read_line(line: Line, offset: float | None, read_variance: float = 0.0) -> N
     return Noise(line.mean - line.variance / free, 0.0, free, free_error, True)
 
 
-def estimate_offset(images: np.ndarray, follows: np.ndarray) -> float:
-    """The line's root, from (aoi, n, P, P) and each record's `follows`."""
-    line = fit_line([Record.of(each, 0.0, at) for each, at in zip(images, follows, strict=True)])
-    return read_line(line, None).offset if line else float(images.min()) - 1
+def estimate_offset(records: list[Record]) -> float:
+    line = fit_line(records)
+    return read_line(line, None).offset if line else 0.0

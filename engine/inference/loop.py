@@ -10,7 +10,7 @@ from spotfuse.errors import InputError
 from spotfuse.inference.checkpoint import Checkpoints
 from spotfuse.inference.memory import IMAGES_PER_ROUND
 from spotfuse.inference.passes import Pass
-from spotfuse.inference.schedule import CHECK_EVERY, Schedule
+from spotfuse.inference.schedule import Schedule
 from spotfuse.inference.workload import Workload
 from spotfuse.model.interface import Model
 
@@ -61,7 +61,7 @@ class Loop:
             self.workload.key[1].fill_(done)
             model.pace(done, self.schedule.rate(done))
             self._unread.append(torch.cat([self.one_pass()[None], model.trace()]))
-        if self.passes % CHECK_EVERY == 0 or self.passes in (
+        if self.passes % model.pacing.check_every == 0 or self.passes in (
             self.schedule.refine_from,
             self.schedule.end,
         ):
@@ -82,7 +82,7 @@ class Loop:
     def _review(self) -> None:
         """The only reads on the host: the stopping rule, the model's checks and checkpoints."""
         self.schedule.review(self.read_history(), self.model)
-        cooling_starts = 0 <= self.passes - self.schedule.cool_from < CHECK_EVERY
+        cooling_starts = 0 <= self.passes - self.schedule.cool_from < self.model.pacing.check_every
         if self.model.review(thorough=cooling_starts or self.passes == self.schedule.refine_from):
             self.one_pass = Pass(self.model, self.workload)
         if self.checkpoints and not self.done and self.checkpoints.due():
@@ -99,6 +99,10 @@ class Loop:
     def final_elbo(self) -> tuple[float, float]:
         """The mean over fresh draws, and its standard error."""
         workload, images = self.workload, self.workload.counts["images"]
+        if self.model.pacing.rounds and (steps := min(self.passes, self.schedule.refine_from)) > 1:
+            # The steps' ELBO is not then the whole model's, so their last two draws will do.
+            last = self.read_history()[steps - 2 : steps, 0] * images
+            return float(last.mean()), float(last.diff().abs() / 2)
         particles = max(1, IMAGES_PER_ROUND // (workload.aois * workload.images_per_aoi))
         rounds: list[Tensor] = []
         while True:

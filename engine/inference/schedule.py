@@ -11,7 +11,6 @@ from torch import Tensor
 
 from spotfuse.model.interface import Model, Pacing
 
-CHECK_EVERY = 10  # passes between reads on the host
 RATE = 1 / 3
 WARM_UP = 6
 COOL_DOWN_SHARE = 0.55  # of a fixed number of passes

@@ -117,8 +117,7 @@ class Workload:
         camera: dict[str, Any]
         if known := self.calibration:
             images, usable, counts, variance, maps = known.apply(there)
-            camera = {"offset": known.typical_offset, "known_gain": float(known.gain[0])}
-            camera |= {"read_variance": variance}
+            camera = {"offset": known.typical_offset, "read_variance": variance}
             self.maps.append(maps)
         else:
             (images, usable, counts), camera = screen(raw, data.offset), {"offset": data.offset}

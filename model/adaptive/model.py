@@ -31,6 +31,7 @@ ROUND_BYTES = 3200  # an image's likelihoods, beliefs and tallies
 # The rounds have settled when the counts of bound frames, of bindings and of nonspecific spots
 # change by less than this share, or by a tenth of their chance variation.
 SETTLED = 0.003
+STILL_GAIN = 0.04  # in its log, between the first two windows; the cool-down does the rest
 NARROWEST = 0.9  # of the fitted spots' width
 FEWEST_ROUNDS = CONTROLS_FROM + 4
 REPORTED = {  # the name in the posterior: that in `Learned`
@@ -48,7 +49,7 @@ class Adaptive(Cosmos):
     """See `interface.Model`."""
 
     calibrates = True
-    pacing = Pacing(at_full_rate=30, cool_down=30, window=10, elbo_rise=0.05, rounds=60)
+    pacing = Pacing(at_full_rate=8, cool_down=4, window=4, elbo_rise=1.0, rounds=60)
 
     @staticmethod
     def footprint(settings: Settings) -> Footprint:
@@ -62,7 +63,7 @@ class Adaptive(Cosmos):
 
     def __init__(self, chunks: Chunks, settings: Settings) -> None:
         super().__init__(chunks, settings)
-        self.unused = ["pi", "proximity"] + ["gain"] * bool(chunks.inputs.known_gain)
+        self.unused = ["pi", "proximity"] + ["gain"] * (chunks.inputs.read_variance is not None)
         self.learned: Learned | None = None  # until the first round
         self.tallies: Tallies | None = None
         self._known: Known | None = None
@@ -84,14 +85,15 @@ class Adaptive(Cosmos):
             chunks.change(
                 priors=priors, spots=settings.spots or spots, learned=settings.learned, blind=True
             )
-            width = usual_width(chunks.inputs)
-            self.moment_gains = np.array(
-                [chunks.inputs.known_gain or survey.moment_gain(s, camera, width) for s in samples]
-            )
 
     def is_still(self, latest: Tensor, change: Tensor, jitter: Tensor) -> bool:
         """The gain alone: the rounds learn the rest again, with the dim spots integrated out."""
-        return self.globals.are_still(latest, change, jitter, only="q_gain")
+        gain = self.globals.split(change[: self.globals.values.numel()].view(-1, 2))["q_gain"]
+        return bool(gain[0].abs() < STILL_GAIN)
+
+    def propose(self, chunk: Chunk, done: int) -> int:
+        """The rounds integrate afresh the spots that proposals would find."""
+        return 0
 
     def state(self) -> dict[str, Any]:
         if self.learned is None or self.tallies is None:
@@ -129,10 +131,11 @@ class Adaptive(Cosmos):
             NARROWEST * fitted.clip(max=usual_width(inputs)), given.get("width_min", 0)
         )
         widths = least, given.get("width_max", inputs.side / 2)
-        gain = (
-            np.nan_to_num(self.moment_gains / self.camera.gain, nan=1).clip(0.8, 1.25)
-            * self.camera.gain
-        )
+        # The evidence leans on the variance itself. A fitted gain is a few percent off that, since
+        # no camera's noise has just a Gamma's skew.
+        fitted_gain = self.camera.gain
+        gain = np.clip(inputs.known_gain or fitted_gain, 0.8 * fitted_gain, 1.25 * fitted_gain)
+        gain = np.full(mean.shape[1], gain)
         return Known(
             on_target, gain, light, error, self.steps, inputs.side, inputs.priors, widths, learns
         )

@@ -1,6 +1,5 @@
 """What must be chosen before a fit, from a sample of its images: K, and the priors' scales."""
 
-import math
 from dataclasses import replace
 
 import torch
@@ -13,7 +12,7 @@ from spotfuse.model.cosmos import spot_search
 from spotfuse.model.inputs import Inputs
 from spotfuse.model.settings import Priors
 
-SAMPLED_PIXELS, FEWEST_PIXELS = 600_000, 50_000
+SAMPLED_PIXELS = 600_000
 CLEAR = 12.0  # nats of evidence that noise alone all but never gives
 LONGEST_LAG = 7
 USUAL_WIDTH = 1.4  # where the pixels show no sign of spots
@@ -54,20 +53,6 @@ def _width(light: Tensor) -> float:
     curves = curves - curves.mean(1, keepdim=True)
     scores = (curves * covariance).sum(1) / curves.norm(dim=1) * (light.numel() / 2) ** 0.5
     return float(ladder[scores.argmax()]) if scores.max() > 4 else min(USUAL_WIDTH, side / 4)
-
-
-def moment_gain(images: Tensor, camera: Camera, width: float) -> float:
-    """The variance over the mean, in images with no clear spot; NaN if there are few.
-
-    The evidence of dim spots leans on the variance itself. The fitted gain is a few percent off
-    that, since no camera's noise has just a Gamma's skew.
-    """
-    light = camera.light(images)
-    light = light[_strongest(light, camera, width).evidence < CLEAR] if len(light) else light
-    if light.numel() < FEWEST_PIXELS:
-        return math.nan
-    variance = light.diff(dim=1).diff(dim=2).square().mean() / 4  # which cancels any slope
-    return float((variance - camera.offset.variance) / light.mean())
 
 
 def _spots_needed(light: Tensor, camera: Camera, width: float) -> int:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from spotfuse.data.camera import crosstalk, pattern
 from spotfuse.data.dataset import Dataset
-from spotfuse.data.noise import Noise
+from spotfuse.data.noise import Noise, Record
 from spotfuse.data.screening import COUNTS, screen
 from spotfuse.kernels import Offset, PixelOffset
 from spotfuse.kernels.blocks import block_pixels, spans
@@ -154,6 +154,7 @@ class Calibration:
             noise = Noise(*(getattr(self, name)[c] for name in Noise._fields))
             records, used = pixels[:, :, c].cpu().numpy(), usable[..., c].cpu().numpy() & sampled
             for aoi in np.flatnonzero(used.any(1)):
-                record = records[aoi, used[aoi]], places[aoi, used[aoi], c]
-                windows[:2, aoi, c] += pattern.measure(*record, size, noise, self.rough[c])
+                at = np.flatnonzero(used[aoi])
+                record = Record.of(records[aoi, at], at, places[aoi, at, c])
+                windows[:2, aoi, c] += pattern.measure(record, size, noise, self.rough[c])
         return windows.astype(np.float32)

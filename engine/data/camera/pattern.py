@@ -7,24 +7,16 @@ offset: the part that its whole column or row shares, and the part that is sharp
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from spotfuse.data.noise import CURVE, Noise, Record, filtered, steady
+from spotfuse.data.noise import CURVE, RUN, Noise, Record, Steps, filtered, mean_of
 
 # A pattern matters past these shares of a pixel's variance: in its mean, and in that variance.
-ROUGH_MEANS, ROUGH_VARIANCES, UNEVEN = 0.02, 0.25, 0.1
+ROUGH_MEANS, ROUGH_VARIANCES, UNEVEN = 0.02, 0.25, 0.07
 FEWEST_FRAMES, SURE = 8, 4.0
 SPOT_DOUBT = 6.0  # times the smooth light about a pixel: how much of its own may be a narrow spot's
 
 
-def _mean(values: np.ndarray, axis: int | None = 0) -> np.ndarray:
-    return np.nansum(values, axis) / np.isfinite(values).sum(axis).clip(1)
-
-
-def _deviations(pixels: np.ndarray, follows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each frame less its own level, and half the squared steps that hold only noise."""
-    centred = pixels - _mean(pixels.reshape(len(pixels), -1), 1)[:, None, None].astype(np.float32)
-    change = np.diff(centred, axis=0)[follows]
-    square = change**2
-    return centred, np.where(steady(change, _mean(square, None)), square / 2, np.nan)
+def _centred(pixels: np.ndarray) -> np.ndarray:
+    return pixels - mean_of(pixels, (1, 2))[:, None, None]
 
 
 def _exceeds(shares: list[float], least: float) -> bool:
@@ -42,25 +34,34 @@ def survey(records: list[Record], noise: Noise, mapped: bool) -> tuple[bool, boo
     Where maps have been applied, only the offsets that they leave are looked at.
     """
     means, variances, levels = [], [], []
-    for pixels, _, follows in records:
-        if follows.sum() < FEWEST_FRAMES:
+    for record in (each for each in records if each.follows.sum() >= FEWEST_FRAMES):
+        steps, (pixels, places, follows, _) = Steps.of(record), record
+        light, variance = steps.point()
+        if not variance > 0:
             continue
-        centred, square = _deviations(pixels, follows)
-        if not (variance := float(_mean(square, None))) > 0:
-            continue
-        m, v = ([_mean(half) for half in np.array_split(each, 2)] for each in (centred, square))
+        half, places = np.arange(len(pixels)) // (RUN // 2) % 2, places - places.min(0)
+        pair = np.where(half[1:] == half[:-1], half[1:], -1)[follows]
+        size = pixels.shape[-1] + places.max()
+        m, v = (
+            np.stack([_on_the_chip(values[of == h], at[of == h], size)[0] for h in (0, 1)])
+            for values, at, of in ((_centred(pixels), places, half), (steps.square, places[1:][follows], pair))
+        )
         smooth = filtered(m[0] + m[1], np.ones(3) / 3)
-        dark = smooth <= np.median(smooth)  # clear of steady spots
-        sharp = [(filtered(a, CURVE) * filtered(b, CURVE))[dark].mean() for a, b in (m, v)]
-        lines = [np.diff(np.quantile(m, 0.3, axis), 2).prod(0).mean() / 6 for axis in (1, 2)]
-        means.append((sharp[0] + 2 * max(np.mean(lines), 0)) / variance)
+        if not (seen := np.isfinite(smooth)).any():
+            continue
+        dark = smooth <= np.median(smooth[seen])  # clear of steady spots
+        sharp = [mean_of((filtered(a, CURVE) * filtered(b, CURVE))[dark]) for a, b in (m, v)]
+        across, down = (np.diff(m, 2, axis) for axis in (2, 1))
+        stripes = [mean_of(a[0, :-4] * a[1, 4:], None) / 6 for a in (across, down.mT)]
+        means.append((sharp[0] + 2 * sum(stripes)) / variance)
         variances.append(sharp[1] / variance**2)
-        expected = noise.gain * (_mean(pixels, None) - noise.offset) + noise.read_variance
-        levels.append(abs(np.log(max(expected / variance, 0.1))) - SURE * (3 / square.size) ** 0.5)
+        expected = noise.gain * (light - noise.offset) + noise.read_variance
+        levels.append(np.log(max(expected / variance, 0.1)))
+        chance = 8 / steps.fine.size  # the variance of that log
     if mapped:
         return _exceeds(means, 2 * ROUGH_MEANS), False
     rough = _exceeds(means, ROUGH_MEANS) or _exceeds(variances, ROUGH_VARIANCES**2)
-    return rough, len(levels) > 1 and bool(np.quantile(levels, 0.75) > UNEVEN)
+    return rough, len(levels) > 3 and _spread(levels - np.median(levels)) > 2 * chance + UNEVEN**2
 
 
 def _on_the_chip(values: np.ndarray, places: np.ndarray, size: int) -> tuple[np.ndarray, ...]:
@@ -112,21 +113,15 @@ def dark_maps(mean: np.ndarray, variance: np.ndarray, frames: int) -> np.ndarray
     return np.array([offset, (own + typical - own.mean()).clip(0)], "f4")
 
 
-def measure(
-    pixels: np.ndarray, places: np.ndarray, size: int, noise: Noise, rough: bool
-) -> np.ndarray:
-    """(2, W, W): each pixel's offset and read variance, less the channel's.
-
-    `pixels` (n, P, P) are a record's counts, with NaN for those left out, and `places` (n, 2) the
-    column and row at which each crop starts in a window of this `size`.
-    """
-    follows, maps = (places[1:] == places[:-1]).all(1), np.zeros((2, size, size))
-    centred, square = _deviations(pixels, follows)
-    if np.isfinite(square).any((1, 2)).sum() < FEWEST_FRAMES:
+def measure(record: Record, size: int, noise: Noise, rough: bool) -> np.ndarray:
+    """(2, W, W): each pixel's offset and read variance, less the channel's, in a window of this
+    `size`, from whose corner the record's places count."""
+    (pixels, places, follows, _), maps = record, np.zeros((2, size, size))
+    if follows.sum() < FEWEST_FRAMES or not (typical := (steps := Steps.of(record)).point())[1]:
         return maps
-    (mean, frames), level = _on_the_chip(centred, places, size), float(_mean(pixels, None))
-    variance, pairs = _on_the_chip(square, places[1:][follows], size)
-    seen, typical = np.isfinite(mean + variance), float(_mean(square, None))
+    mean, frames = _on_the_chip(_centred(pixels), places, size)
+    variance, pairs = _on_the_chip(steps.square, places[1:][follows], size)
+    seen = np.isfinite(mean + variance)
     mean, own = np.where(seen, mean, np.median(mean[seen])), np.zeros_like(mean)
     if rough:
         for axes in ((0, 1), (1, 0)):
@@ -137,13 +132,13 @@ def measure(
         smooth = np.median(sliding_window_view(np.pad(light, 1, "reflect"), (3, 3)), (2, 3))
         sharp = light - smooth
         spot = (smooth - np.median(smooth[seen]) - _spread(sharp[seen]) ** 0.5).clip(0)
-        maps[0] += _shrunk(sharp, seen, typical / frames + (SPOT_DOUBT * spot) ** 2)
-    light = level + mean - maps[0] - noise.offset
-    excess = np.where(seen, variance - noise.gain * light, 0)
-    if rough:
-        doubt = 3 * np.where(seen, variance, typical) ** 2 / pairs + (2 * noise.gain * spot) ** 2
+        maps[0] += _shrunk(sharp, seen, typical[1] / frames + (SPOT_DOUBT * spot) ** 2)
+        excess = np.where(seen, variance - noise.gain * (mean - maps[0]), 0)
+        doubt = 3 * np.where(seen, variance, typical[1]) ** 2 / pairs + (2 * noise.gain * spot) ** 2
         own = _shrunk(excess - np.median(excess[seen]), seen, doubt + 1e-30)
-    read = own + np.average(excess - own, weights=seen * pairs)
+    inner = seen * pairs * np.pad(np.ones((size - 2,) * 2), 1)  # as `typical` weighs them
+    light_there = typical[0] - noise.offset - np.average(maps[0], weights=inner + 1e-9)
+    read = own - np.average(own, weights=inner + 1e-9) + typical[1] - noise.gain * light_there
     # With no offset to go by, the quietest pixels' read noise is counted as light.
     maps[0] -= (lift := noise.estimated * np.quantile(read[seen], 0.05) / noise.gain)
     maps[1] = (read - lift * noise.gain).clip(0) - noise.read_variance

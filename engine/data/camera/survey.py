@@ -15,7 +15,7 @@ from spotfuse.errors import InputError
 from spotfuse.kernels import Offset, PixelOffset
 
 Share = Callable[[Any], list[Any]]  # gives every rank's value
-GLANCING_PIXELS, CHECKING_PIXELS, MEASURING_PIXELS = 120_000, 400_000, 1_500_000
+CHECKING_PIXELS, MEASURING_PIXELS = 170_000, 1_500_000
 PROBED_AOIS, PROBED_IMAGES = 256, 24_000
 # The Gamma and its histogram suit a camera with this many photons in a pixel, this share of its
 # variance from the offset, and this share of its pixels at or below the lowest offset.
@@ -30,6 +30,7 @@ class Survey:
         counts = share(int(data.mask.sum()))
         self.first, self.aois = sum(counts[:rank]), sum(counts)
         self.offsets, self.maps = share(data.offsets)[0], data.pixel_maps()
+        self.gain: float | None = None  # the first channel's, once it has been measured
 
     def _gather(self, each: list[Any]) -> list[Any]:
         return [value for rank in self.share(each) for value in rank]
@@ -57,15 +58,9 @@ class Survey:
         for row in self._rows(most):
             (counts, read), one = self._read(row, frames), data.select(slice(row, row + 1))
             places = one.window_places()[0, frames]
-            follows = (np.diff(frames) == 1)[:, None] & (places[1:] == places[:-1]).all(-1)
-            found.append(
-                [
-                    Record.of(
-                        each.numpy(), 0.0 if read is None else read[:, c].numpy(), follows[:, c]
-                    )
-                    for c, each in enumerate(counts.unbind(1))
-                ]
-            )
+            reads = [0.0] * counts.shape[1] if read is None else read.transpose(0, 1).numpy()
+            each = zip(counts.transpose(0, 1).numpy(), places.swapaxes(0, 1), reads, strict=True)
+            found.append([Record.of(pixels, frames, at, known) for pixels, at, known in each])
         every = self._gather(found)
         return [[each[c] for each in every] for c in range(data.shape[2])]
 
@@ -82,7 +77,7 @@ class Survey:
 
     def noises(self) -> list[Noise]:
         return [
-            self.noise(c, fit_line(each)) for c, each in enumerate(self.records(GLANCING_PIXELS))
+            self.noise(c, fit_line(each)) for c, each in enumerate(self.records(CHECKING_PIXELS))
         ]
 
     def calibration(self, fixed_shares: Any = None) -> Calibration | None:
@@ -104,10 +99,12 @@ class Survey:
                 self.maps = None
                 return self.calibration(fixed_shares)
             if may_suit and not any(flags[0]) and _suits(data.offset, noises[0], records[0]):
+                self.gain = noises[0].gain
                 return None
             may_suit = False
         offset, read, gain, error, estimated = map(np.array, zip(*noises, strict=True))
         gain, error = (np.nan_to_num(each, nan=np.nanmean(each)) for each in (gain, error))
+        self.gain = float(gain[0])
         read += [np.mean([np.mean(record.read_variance) for record in each]) for each in records]
         spread = np.sqrt([line.variance if line else 0 for line in lines] + read + gain**2 / 100)
         (rough, uneven), window, stretch = np.transpose(flags), 0, self._stretch()
