@@ -26,6 +26,7 @@ class Chunks(Protocol):
 
     aois: int  # of every rank
     frames: np.ndarray  # their numbers
+    clearance: np.ndarray  # (aoi,) of every rank: pixels to the nearest other target, if known
     device: torch.device
     key: Tensor  # (seed, step), which every chunk's inputs share
 

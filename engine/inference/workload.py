@@ -46,6 +46,7 @@ class Workload:
         shapes = shard_shapes(data, ranks)
         self.aois = sum(shape[0] for shape in shapes)
         self.frames = data.frame_numbers
+        self.clearance = _clearance(data, ranks)
         self.images_per_aoi = data.shape[1] * data.shape[2]
         if self.aois * self.images_per_aoi >= MOST_IMAGES:
             raise InputError(f"a fit takes fewer than {MOST_IMAGES:,} images")
@@ -142,3 +143,15 @@ class Workload:
 
 def _per_image(inputs: Inputs) -> dict[str, Any]:
     return {name: value for name in PER_IMAGE if (value := getattr(inputs, name)) is not None}
+
+
+def _clearance(data: Dataset, ranks: Ranks) -> np.ndarray:
+    on_target = np.concatenate(ranks.share(data.on_target.cpu().numpy()))
+    places = ranks.share(data.positions)
+    if any(each is None or not np.isfinite(each).all() for each in places) or not on_target.any():
+        return np.full(len(on_target), np.inf)
+    from scipy.spatial import KDTree
+
+    at = np.concatenate(places)[:, 0]
+    nearest = KDTree(at[on_target]).query(at, 2)[0]
+    return np.where(on_target, nearest[:, 1], nearest[:, 0])

@@ -56,6 +56,7 @@ class Dark(NamedTuple):
     lowest: Lanes
     mean: Lanes
     variance: Callable[[Lanes], Lanes]  # by a pixel's number
+    counts: bool  # the pixels are Poisson
     per_pixel: bool
 
 
@@ -201,8 +202,6 @@ class ImageEvidence:
         read, weight = self._weights(offset)
         pulls, at_target = self._filter(images.pixels(side * side), offset, weight, spots)
 
-        # The variance at the target: of the light that is there, and at least that half way to a
-        # specific spot, which matches the Gamma likelihood's ratio to third order.
         area = given.width * given.width * (4 * math.pi)
         error = (given.background_mean * given.gain + read) * (1 / side**2)
         doubt = given.background_sd * given.background_sd
@@ -210,7 +209,8 @@ class ImageEvidence:
         light = maximum(given.background_mean + drift, given.background_mean * 0.1)
         excess = maximum(at_target - light, 0.0)
         dark, shot = light * given.gain + read, excess * given.gain
-        variance = dark + maximum(excess, given.height_mean / area * (2 / 3)) * given.gain
+        least, share = layout.POISSON_SHOT if offset.counts else layout.GAMMA_SHOT
+        variance = dark + maximum(excess * share, given.height_mean / area * least) * given.gain
         variance = variance + excess * excess * area * layout.HIGHEST_SNR**-2
         # A spot's own shot noise, as the filters for its height and for its place weigh it.
         self.true_noise = [(dark + shot * share) / variance for share in (4 / 3, 8 / 9)]

@@ -38,7 +38,7 @@ def evidence_kernel(
     fitted = [Spot(*(parameters.load(GIVEN + 4 * k + i) for i in range(4))) for k in range(spots)]
     read = read_variances(variances, side, layout) if variances else lambda _: variance
     evidence = ImageEvidence(
-        images, side, Dark(lowest, mean, read, layout == PER_PIXEL), given, fitted
+        images, side, Dark(lowest, mean, read, bool(variances), layout == PER_PIXEL), given, fitted
     )
     log_scale, measurement = evidence.evaluate(likelihood)
     for column, value in enumerate([log_scale, *measurement]):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from spotfuse.kernels.evidence import layout
 from spotfuse.kernels.evidence.layout import GRID, Parameters
-from spotfuse.kernels.pixel_offset import AnyOffset
+from spotfuse.kernels.pixel_offset import AnyOffset, PixelOffset
 
 # The templates. Each spot has its profile, then its slopes in x and in y.
 NUISANCES, OWN, MOVES, WIDENING, CELL, CELL_MOVES = [0, 1, 2, 3], 4, [5, 6], 7, 8, [9, 10]
@@ -113,7 +113,8 @@ def _block(images: Tensor, read: Tensor, rows: Tensor, offset: AnyOffset) -> tup
     light, area = light.maximum(g.background_mean / 10), 4 * math.pi * g.width**2
     above = ((residual + rest) * profile).sum(-1) / profile.sum(-1).clamp(min=TINY)
     excess, dark = (g.background_mean + above - light).clamp(min=0), light * g.gain + dark_variance
-    variance = dark + excess.maximum(g.height_mean / area * 2 / 3) * g.gain
+    least, share = layout.POISSON_SHOT if isinstance(offset, PixelOffset) else layout.GAMMA_SHOT
+    variance = dark + (excess * share).maximum(g.height_mean / area * least) * g.gain
     variance = variance + area * (excess / layout.HIGHEST_SNR) ** 2
     unit = (variance * area).sqrt()  # of height
 

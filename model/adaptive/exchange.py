@@ -73,6 +73,7 @@ class Known(NamedTuple):
     """What the fit of the spots has fixed."""
 
     on_target: Array  # (aoi,)
+    clearance: Array  # (aoi,): the distance to the nearest other target
     gain: Array  # (channel,)
     log_light: Array  # the background's log, less its mean over the channel
     height_error: Array  # of one measurement of a dim spot of width 1

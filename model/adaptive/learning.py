@@ -27,6 +27,7 @@ FULL_STEPS, DAMPING = 12, 0.4
 # The controls' binding is let in after this round, once the nonspecific spots have had their due.
 CONTROLS_FROM, FIRST_FALSE_RATE, CLIMBING = 5, 2e-5, 1.05
 EVEN_ODDS = (1.5, 5.0)  # nats at which real binding is as likely as chance; by the controls alone
+FEWEST_CLEAR = 0.2  # of the AOIs
 DIMMEST = 1.2  # a mean height is at least this many standard errors
 SHAPES = (2.0, 100.0)  # of a height's Gamma
 NONSPECIFIC_RATIO_SD = 0.3  # of the log of their mean height over the specific spots'
@@ -60,6 +61,7 @@ class Learned:
     nonspecific_height: Array
     nonspecific_shape: Array
     density: Array  # (2, channel): nonspecific spots per pixel, in the outer cells and the inner
+    clear_density: Array
     stay: Array  # the chance that one is still there in the next frame
     variances: Found  # of the logs of what is reported
 
@@ -95,6 +97,7 @@ class Learned:
             nonspecific_height=height,
             nonspecific_shape=np.minimum(shape, 5),
             density=np.stack([density] * 2),
+            clear_density=density,
             stay=0 * one,
             variances={},
         )
@@ -267,15 +270,21 @@ class Learned:
 
     def _nonspecific(self, t: Tallies, known: Known, variances: Found) -> Found:
         cells = np.array([[CELLS - INNER.sum()], [INNER.sum()]])
-        spots = np.stack([t.grid_spots - t.inner_spots, t.inner_spots]).sum(1).clip(0) + 1
-        area = t.frames.sum(0) * cells * self.cell**2
-        area = area + known.priors.lamda_rate * (known.side + 1) ** 2
+        spots = np.stack([t.grid_spots - t.inner_spots, t.inner_spots])
+        area = t.frames * cells[..., None] * self.cell**2
+        prior = known.priors.lamda_rate * (known.side + 1) ** 2
+        density = (spots.sum(1).clip(0) + 1) / (area.sum(1) + prior)
+        # What is reported leaves out the AOIs that another target's binder may light. The rim draws
+        # dim spots from both its sides, so it counts by half.
+        clear = known.clearance > (GRID / 2**0.5 * self.cell + self.width).max()
+        clear = (clear | (clear.mean() < FEWEST_CLEAR))[:, None] * np.array([[[0.5]], [[1]]])
+        counted, searched = (spots * clear).sum((0, 1)).clip(0) + 1, (area * clear).sum((0, 1))
         stay = ((t.stayed.sum(0) + 0.05) / (t.could_stay.sum(0) + 1)).clip(1e-3, 1 - 1e-4)
         if self.rounds < FINDING_SHIFTS:
             stay = 0 * stay + 0.6 * (self.rounds + 1 == FINDING_SHIFTS)
-        variances["density"] = (1 + stay) / (1 - stay) / spots[1]
+        variances["density"] = (1 + stay) / (1 - stay) / counted
         variances["stay"] = (1 - stay) / (t.stayed.sum(0) + 0.5)
-        return {"density": spots / area, "stay": stay}
+        return {"density": density, "clear_density": counted / (searched + prior), "stay": stay}
 
     def _heights(self, t: Tallies, known: Known, variances: Found) -> Found:
         """log height = log mean + power x log light + Normal(0, spread^2), for each AOI."""

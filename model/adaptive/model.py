@@ -137,7 +137,7 @@ class Adaptive(Cosmos):
         gain = np.clip(inputs.known_gain or fitted_gain, 0.8 * fitted_gain, 1.25 * fitted_gain)
         gain = np.full(mean.shape[1], gain)
         return Known(
-            on_target, gain, light, error, self.steps, inputs.side, inputs.priors, widths, learns
+            on_target, self.chunks.clearance, gain, light, error, self.steps, inputs.side, inputs.priors, widths, learns
         )
 
     def _now(self) -> tuple[Known, Learned]:
@@ -289,5 +289,5 @@ def _means(known: Known, learned: Learned) -> dict[str, np.ndarray]:
     at_once = (learned.nonspecific_height / learned.mean_height).clip(fewest, 1)
     return {
         "pi": (learned.pi[1] * _specific_share(known, learned)).clip(1e-9, 1 - 1e-9),
-        "lamda": learned.density[1] * (known.side + 1) ** 2 * at_once,
+        "lamda": learned.clear_density * (known.side + 1) ** 2 * at_once,
     } | {name: getattr(learned, field).clip(1e-9) for name, field in REPORTED.items()}
