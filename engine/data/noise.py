@@ -189,7 +189,7 @@ def read_line(line: Line, offset: float | None, read_variance: float = 0.0) -> N
         if abs(line.slope - gain) < allowed and light > gain / 100:
             if error > 0.05 * gain:  # little light, beside the read noise
                 gain, error = _pooled((gain, error), (free, free_error))
-            return Noise(offset, max(line.variance - gain * light, 0), gain, error, False)
+            return Noise(offset, max(line.variance - gain * light, 0.0), gain, error, False)
         if not read_variance and free / 10 < light < line.variance / free:  # a mean, with no noise
             return Noise(offset, line.variance - free * light, free, free_error, False)
     return Noise(line.mean - line.variance / free, 0.0, free, free_error, True)

@@ -11,6 +11,8 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
+from spotfuse.model.camera import Camera
+
 LONGEST = 30  # frames; a longer change is taken for two real steps
 FEWEST_AOIS, MOST_AOIS = 6, 64  # that are compared
 LIGHT_CHANGE = 0.15  # in the background's log
@@ -20,9 +22,10 @@ FEWEST_SPOTS = 5
 EDGE = 3  # frames on each side, which show what was there
 
 
-def features(images: Tensor, usable: Tensor, dark: float) -> np.ndarray:
+def features(images: Tensor, usable: Tensor, camera: Camera) -> np.ndarray:
     """(2, frame, channel) of one AOI's screened images: the background and the spots' contrast."""
-    pixels, corner = images.float() - dark, max(images.shape[-1] // 4, 1)
+    pixels = camera.light(images.flatten(0, 1)).view(images.shape)
+    corner = max(images.shape[-1] // 4, 1)
     ends = slice(corner), slice(-corner, None)
     corners = torch.stack(
         [pixels[..., rows, cols].mean((-2, -1)) for rows in ends for cols in ends]
@@ -52,21 +55,25 @@ def _running_median(values: np.ndarray) -> np.ndarray:
     return np.median(sliding_window_view(np.pad(values, LONGEST, "edge"), 2 * LONGEST + 1), -1)
 
 
+def _jitter(values: np.ndarray) -> float:
+    """The sd from one frame to the next, were it Normal."""
+    return float(np.median(abs(np.diff(values)))) / 0.954 if len(values) > 1 else 0.0
+
+
 def _light_changes(light: np.ndarray) -> np.ndarray:
     light = light[np.isfinite(light).any(1)]
     typical = abs(np.nanmedian(light, 1, keepdims=True)).clip(1e-30)
     level = np.log(np.nanmedian(light / typical, 0).clip(1e-3))
     away = abs(level - _running_median(level))
-    noise = np.median(abs(np.diff(level))) / 0.954  # the sd, were the level Normal
-    return away > max(LIGHT_CHANGE, LIGHT_SDS * noise)
+    return away > max(LIGHT_CHANGE, LIGHT_SDS * _jitter(level))
 
 
 def _spots_vanish(contrast: np.ndarray) -> Iterator[slice]:
     """A wash takes the spots away too, but those that follow come slowly and to other places."""
     bright = max(np.nanquantile(contrast, 0.95), 1e-30)
-    contrast = np.nan_to_num(contrast / bright).clip(max=1)  # lest one aggregate decide
+    contrast = np.nan_to_num(contrast / bright).clip(-1, 1)  # lest one aggregate decide
     field = contrast.mean(0)
-    usual = _running_median(field)
+    usual, noise = _running_median(field), _jitter(field)
     ends = np.flatnonzero(np.diff(field < RECOVERED * usual, prepend=False, append=False))
     for start, stop in ends.reshape(-1, 2):
         if start == 0 or stop == len(field) or field[start:stop].min() >= DIMMED * usual[start]:
@@ -78,5 +85,6 @@ def _spots_vanish(contrast: np.ndarray) -> Iterator[slice]:
         sudden = field[stop] - field[max(stop - 2, start)] > DIMMED * usual[start]
         held = np.minimum(before, after) > 2.5 * contrast[:, start:stop].min(1).clip(0.1)
         same = held.sum() >= FEWEST_SPOTS and np.cov(before, after)[0, 1] > 0.7 * before.var()
-        if (same and lost > 2 * error) or (sudden and lost > CONTRAST_SDS * error):
+        beyond_chance = usual[start] - during > CONTRAST_SDS * noise / min(stop - start, 4) ** 0.5
+        if beyond_chance and ((same and lost > 2 * error) or (sudden and lost > CONTRAST_SDS * error)):
             yield slice(start, stop)

@@ -14,6 +14,7 @@ from spotfuse.errors import InputError
 from spotfuse.inference.memory import Plan
 from spotfuse.inference.ranks import Ranks
 from spotfuse.kernels.blocks import spans
+from spotfuse.model.camera import Camera
 from spotfuse.model.inputs import Inputs
 from spotfuse.model.interface import Chunk
 
@@ -94,9 +95,9 @@ class Workload:
                 chunk.state[name] = value.cpu() if home is None else home.copy_(value)
 
     def _leave_out_upsets(self, frames: int, channels: int) -> None:
-        every, dark = -(-self.aois // upsets.MOST_AOIS), self.inputs.offset.mean
+        every, camera = -(-self.aois // upsets.MOST_AOIS), Camera(self.inputs.offset)
         found = [
-            upsets.features(chunk.inputs.images[row], chunk.inputs.usable[row], dark)
+            upsets.features(chunk.inputs.images[row], chunk.inputs.usable[row], camera)
             for chunk in self.chunks
             for row in range(-chunk.rows.start % every, len(chunk.rows), every)
         ]

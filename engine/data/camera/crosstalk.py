@@ -20,6 +20,7 @@ TARGET_SAY = 0.1  # where dyes may recruit each other, against that of a place e
 USUAL_LEAK = 0.3  # the prior's sd
 SURE = 3.0  # standard errors; a smaller leak is taken for none
 MOST_ALIKE = 0.3  # the least determinant. Below it the two "dyes" are one molecule's
+BIAS = 0.03  # of a leak, from spots that overlap by chance
 LOBES = 3
 MISMATCH = 0.05  # between a spot's shapes in two channels
 
@@ -106,7 +107,7 @@ def learn(probes: list[Probes], together: np.ndarray) -> tuple[np.ndarray, np.nd
     leaks = np.linalg.inv(unmixing)
     leaks /= leaks.diagonal()[:, None]
     leaks = np.where(leaks > SURE * errors, leaks, 0) * together
-    total = leaks.sum(1, keepdims=True)
+    total, errors = leaks.sum(1, keepdims=True), np.hypot(errors, BIAS * leaks) * (errors > 0)
     return leaks / total, errors / total * (1 - leaks / total)
 
 
