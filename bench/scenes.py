@@ -27,15 +27,21 @@ RATES = ("kon", "koff")
 FACTORS = (1 / 65535, 1 / 7, 60)
 
 
+def state_mcc(film: Film, fit: spotfuse.Fit) -> list[float]:
+    """For each dye."""
+    states = kinetics.state_probabilities(fit).values[film.on_target] > 0.5
+    pairs = zip(states.T, film.bound.T >= 0.5, strict=True)
+    return [classification(*pair)["mcc"] for pair in pairs]
+
+
 def measure(film: Film, fit: spotfuse.Fit) -> dict[str, Any]:
     targets, posterior = film.on_target, fit.posterior
     z, p = film.bound[..., 0] >= 0.5, posterior["p_specific"].values[targets, :, 0]
-    states = kinetics.state_probabilities(fit).values[targets, :, 0] > 0.5
     rates, dwells = kinetics.rates(fit, unit="second"), kinetics.dwell_times(fit)
     found = {
         "p": p.ravel(),
         "z": z.ravel(),
-        "mcc": classification(states, z)["mcc"],
+        "mcc": state_mcc(film, fit)[0],
         "called": (p > 0.5).mean(),
         "converged": fit.converged,
         "K": posterior.attrs["spots"],
@@ -55,15 +61,18 @@ def measure(film: Film, fit: spotfuse.Fit) -> dict[str, Any]:
     return found
 
 
-class Scenes(Study):
-    """The default model, with no settings, on movies drawn from physics."""
-
+class Filmed(Study):
     @property
     def seeds(self) -> range:
         return range(1 if self.quick else 5)
 
-    def film(self, name: str, seed: int) -> Film:
-        return spotfuse.film(name, seed, frames=100 if self.quick else SCENES[name].frames)
+    def film(self, name: str, seed: int, **changes: Any) -> Film:
+        frames = 100 if self.quick else SCENES[name].frames
+        return spotfuse.film(name, seed, frames=frames, **changes)
+
+
+class Scenes(Filmed):
+    """The default model, with no settings, on movies drawn from physics."""
 
     @cached_property
     def runs(self) -> pd.DataFrame:

@@ -1,8 +1,10 @@
 """Markdown tables with each figure beside its target, and the command line that prints them."""
 
 import argparse
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,20 @@ def table(title: str, header: str, rows: Iterable[Sequence[Any]]) -> str:
     lines = [header, " | ".join("---" for _ in header.split("|"))]
     lines += [" | ".join(map(str, row)) for row in rows]
     return "\n".join([f"*{title}*", "", *(f"| {line} |" for line in lines)])
+
+
+def for_users(text: str) -> str:
+    """Without the targets and the verdicts, which belong to a benchmark's own output."""
+    lines, kept = [], None
+    for line in text.splitlines():
+        if line.startswith("|"):
+            cells = line.strip("| ").split(" | ")
+            kept = kept or [not re.match(r"target|met$|within |under \d", cell) for cell in cells]
+            line = f"| {' | '.join(compress(cells, kept))} |"
+        else:
+            line, kept = re.sub(r"\. Targets?: .*\*$", "*", line), None
+        lines.append(line)
+    return "\n".join(lines)
 
 
 def between_markers(page: str, name: str, text: str) -> str:
@@ -70,6 +86,8 @@ class Study:
                 continue
             print(text, end="\n\n", flush=True)
             if page:
-                updated = between_markers(page.read_text("utf-8"), f"{name}.{part}", text)
+                updated = between_markers(
+                    page.read_text("utf-8"), f"{name}.{part}", for_users(text)
+                )
                 with atomic_write(page, overwrite=True) as pending:
                     pending.write_text(updated, "utf-8")

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from record_checks import check_chain
+from record_checks import check_chain, check_evidence
 from scenes import (
     Scene,
     assert_results_match,
@@ -98,6 +98,7 @@ CHECKS = {
     "theta_probs": check_theta,
     "keyed_gamma": check_gamma,
     "forward_backward": partial(check_chain, "cpu", "triton", 6),
+    "image_evidence": partial(check_evidence, "cpu", "triton", read_variance=(5, 5), side=5),
     "natural_step": partial(check_natural_step, "cpu", 2, "triton"),
     "follow_proximity": partial(check_follow_proximity, "cpu", 2, "triton"),
 }

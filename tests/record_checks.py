@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from spotfuse.kernels import Offset, image_evidence
+from spotfuse.kernels import Offset, PixelOffset, image_evidence
 from spotfuse.kernels.chain import reference
 from spotfuse.kernels.chain.maths import Edge
 from spotfuse.kernels.chain.operator import forward_backward
@@ -42,11 +42,16 @@ def evidence_problem(count=9, side=14, height=3000.0, spots=3, fitted=True, seed
     return images.to(torch.uint16), target, given
 
 
-def check_evidence(device, backend, dead_pixel=False, **settings):
+def check_evidence(device, backend, dead_pixel=False, read_variance=None, **settings):
     images, target, given = evidence_problem(**settings)
     if dead_pixel:
         images[:, 2, 3] = 0
+    if read_variance is not None:  # its shape
+        variance = 3000 * torch.rand(read_variance) ** 8
+        given["offset"] = PixelOffset(float(OFFSET), variance, lowest=-80.0)
     expected = image_evidence(images, target.double(), **given)
+    if read_variance is not None:
+        given["offset"] = given["offset"]._replace(variance=variance.to(device))
     given["spots"] = None if given["spots"] is None else given["spots"].to(device)
     found = image_evidence(images.to(device), target.to(device), **given, backend=backend)
     logs = [

@@ -178,6 +178,8 @@ def tapqir_params(posterior: xarray.Dataset) -> dict[str, Any]:
     params: dict[str, Any] = {
         name: {key: read(name + end) for key, end in _ENDS.items()} for name in _ESTIMATES
     }
+    # Tapqir has one gain.
+    params["gain"] = {key: np.array(finite_mean(each)) for key, each in params["gain"].items()}
     pi = params["pi"]
     opposite = {"Mean": "Mean", "LL": "UL", "UL": "LL"}
     params["pi"] = {key: np.stack([1 - pi[opposite[key]], pi[key]], -1) for key in pi}

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option, echo
 
 from spotfuse.cli.failures import interruptible
-from spotfuse.cli.parsing import parse_numbers, parse_settings, parse_size
+from spotfuse.cli.parsing import parse_numbers, parse_settings, parse_shares, parse_size
 
 Cuda = Annotated[
     bool | None, Option("--cuda/--cpu", help="Where to fit.  [default: on a GPU, if there is one]")
@@ -47,6 +47,13 @@ def fit(
     ] = None,
     height_prior: SpotPrior = None,
     width_prior: SpotPrior = None,
+    crosstalk: Annotated[
+        str | None,
+        Option(
+            metavar="none|SHARES",
+            help="Each dye's share in each channel, as 0.75,0.25/0.08,0.92.  [default: learned]",
+        ),
+    ] = None,
     program: Annotated[
         str | None,
         Option(metavar="fused|sites", help="Implies cosmos. 'sites' is slower: site by site."),
@@ -85,6 +92,7 @@ def fit(
         options: dict[str, Any] = {"model": model, "seed": seed, "spots": spots, "program": program}
         options |= {"height_prior": height_prior, "width_prior": width_prior}
         options |= {"passes": passes, "max_passes": max_passes}
+        options["crosstalk"] = None if crosstalk is None else parse_shares(crosstalk, "--crosstalk")
         options["priors"] = parse_settings(prior or [], "--prior")
         excluded = parse_numbers(exclude or [], "--exclude")
         budget = None if memory is None else parse_size(memory, "--memory")

@@ -43,3 +43,15 @@ def parse_settings(texts: Iterable[str], option: str) -> dict[str, float]:
                 f"{option} takes NAME=NUMBER, such as height_std=5000: {text!r}"
             ) from None
     return settings
+
+
+def parse_shares(text: str, option: str) -> list[list[float]] | bool:
+    """0.9,0.1/0,1 -> [[0.9, 0.1], [0, 1]], none -> False and learned -> True"""
+    if (word := text.strip().lower()) in ("none", "off", "learned"):
+        return word == "learned"
+    try:
+        return [[*map(float, row.replace(",", " ").split())] for row in re.split("[/;]", text)]
+    except ValueError:
+        raise InputError(
+            f"{option} takes none, or a row for each dye such as 0.75,0.25/0.08,0.92: {text!r}"
+        ) from None

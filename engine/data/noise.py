@@ -31,7 +31,9 @@ class Record(NamedTuple):
     read_variance: np.ndarray | float = 0.0  # as far as a map gives it
 
     @classmethod
-    def of(cls, pixels: np.ndarray, frames: np.ndarray, places: np.ndarray, read: Any = 0.0) -> "Record":
+    def of(
+        cls, pixels: np.ndarray, frames: np.ndarray, places: np.ndarray, read: Any = 0.0
+    ) -> "Record":
         """Without blank frames and saturated pixels."""
         blank = (pixels.min((1, 2)) == pixels.max((1, 2)))[:, None, None]
         top = pixels == pixels.max()
@@ -58,7 +60,9 @@ class Steps(NamedTuple):
         fine = filtered(change, CURVE) ** 2 / 2
         blurred = filtered(np.nan_to_num(change), BLUR, pad=True)
         calm = blurred**2 < (CHANGED * (BLUR**2).sum()) ** 2 * 2 * mean_of(fine, None)
-        return cls(np.where(calm, change**2 / 2, np.nan), np.where(calm[INNER], fine, np.nan), light)
+        return cls(
+            np.where(calm, change**2 / 2, np.nan), np.where(calm[INNER], fine, np.nan), light
+        )
 
     def point(self) -> tuple[float, float]:
         """The mean light and the variance."""
@@ -116,7 +120,7 @@ def mean_of(values: np.ndarray, axis: Any = 0) -> np.ndarray:
 
 def _points(record: Record) -> np.ndarray:
     """(5, pair, place): noise squared, its known read variance, the light, a guess at the light
-    from other pixels, and its mean. A regression on the light itself would be flattened by noise."""
+    from other pixels, and its mean. Noise would flatten a regression on the light itself."""
     x, follows, steps = record.pixels, record.follows, Steps.of(record)
     level = mean_of(steps.light, (1, 2))[:, None, None]
     own, read = np.nan_to_num(steps.light - level), np.broadcast_to(record.read_variance, x.shape)

@@ -86,5 +86,7 @@ def _spots_vanish(contrast: np.ndarray) -> Iterator[slice]:
         held = np.minimum(before, after) > 2.5 * contrast[:, start:stop].min(1).clip(0.1)
         same = held.sum() >= FEWEST_SPOTS and np.cov(before, after)[0, 1] > 0.7 * before.var()
         beyond_chance = usual[start] - during > CONTRAST_SDS * noise / min(stop - start, 4) ** 0.5
-        if beyond_chance and ((same and lost > 2 * error) or (sudden and lost > CONTRAST_SDS * error)):
+        if beyond_chance and (
+            (same and lost > 2 * error) or (sudden and lost > CONTRAST_SDS * error)
+        ):
             yield slice(start, stop)

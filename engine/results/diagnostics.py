@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import xarray as xr
 
+from spotfuse.data.camera.calibration import Calibration
 from spotfuse.data.dataset import Images, Index
 from spotfuse.kernels.guide import MOST_SPOTS
 from spotfuse.model.adaptive.survey import MOST_CROWDED
@@ -21,6 +22,7 @@ from spotfuse.results.residuals import SCENE_VARIABLES, Scene, residuals
 
 SAMPLED_IMAGES, SAMPLED_PIXELS = 100_000, 400_000
 FEWEST_SPOTS = 20
+FEWEST_PHOTONS = 1.5  # in a pixel, for its residual to be judged as Normal
 # Residuals past this many sds are faulty pixels or light that was not fitted, rather than noise.
 OUTLIER = 6.0
 
@@ -76,7 +78,11 @@ def find_problems(posterior: xr.Dataset, data: Images) -> list[Finding]:
 
 def checks(posterior: xr.Dataset) -> list[str]:
     """What `find_problems` looks at in this fit."""
-    names = ["convergence", "spot widths against their limits"]
+    names = [
+        "convergence",
+        *["the offset against the noise"] * _is_adaptive(posterior),
+        "spot widths against their limits",
+    ]
     names += ["heights against their prior"] * _has_fixed_heights(posterior)
     names += ["specific spots' positions"] * (not _is_adaptive(posterior))
     return [*names, "the pixel noise", "its correlation", "light that no fitted spot explains"]
@@ -116,6 +122,7 @@ def _check_channel(posterior: xr.Dataset, data: Images, channel: int) -> Iterato
 
     p_present = sampled("p_present")
     sure, specific = p_present > 0.9, sampled("p_theta") > 0.9
+    yield from _offset(posterior, channel)
     widths = list(_widths(sampled("width")[sure], posterior["width"].attrs))
     yield from widths
     if _has_fixed_heights(posterior):
@@ -129,6 +136,9 @@ def _check_channel(posterior: xr.Dataset, data: Images, channel: int) -> Iterato
 
     count, most = (p_present > 0.5).sum(-1), p_present.shape[-1]
     empty = pixels(count == 0)
+    gain = posterior["gain"].broadcast_like(posterior["channel"]).values[channel]
+    if empty.noise.size and np.median(empty.noise) < FEWEST_PHOTONS**0.5 * gain:
+        return
     # Spots of the wrong width leave residuals that would be taken for noise.
     yield from _noise(empty, pixels(count > 0), check_spots=not widths)
     yield from _correlation(empty)
@@ -161,6 +171,20 @@ def _sample(posterior: xr.Dataset, channel: int) -> tuple[np.ndarray, np.ndarray
     aoi, frame = rows[picked // frames], picked % frames
     fitted = np.isfinite(posterior["background"].values[aoi, frame, channel])
     return aoi[fitted], frame[fitted]
+
+
+def _offset(posterior: xr.Dataset, channel: int) -> Iterator[Finding]:
+    if "calibration" not in posterior.attrs:
+        return
+    known = Calibration.from_json(posterior.attrs["calibration"])
+    given, used = known.given[channel], known.offset[channel]
+    if known.estimated[channel] and abs(given - used) > known.spread[channel] / 2:
+        yield Finding(
+            "offset",
+            f"The noise contradicts the offset of {given:.4g}, so the fit used {used:.4g}.",
+            "Backgrounds count from there. That is expected if a background was subtracted; "
+            "otherwise check where the offset came from.",
+        )
 
 
 def _widths(widths: np.ndarray, limits: dict[str, float]) -> Iterator[Finding]:

@@ -18,8 +18,8 @@ FLOOR = 1e-20  # of an explanation's likelihood, relative to the best
 # No real spot is Gaussian to better than its amplitude over this, however many photons it has.
 HIGHEST_SNR = 25.0
 FREEDOM = 0.3  # sd of the nearest other spot about its fit: in its height's log, and in widths
-# The variance at the target takes in a spot's shot noise: this share of a usual spot's at least, and
-# this share of the light that is there. They match each likelihood's ratio to third order.
+# The variance at the target takes in a spot's shot noise: at least this share of a usual spot's,
+# and this share of the light that is there. They match each likelihood's ratio to third order.
 GAMMA_SHOT, POISSON_SHOT = (2 / 3, 1.0), (5 / 9, 5 / 9)
 HEAVIEST = 1.3  # a pixel's weight over that at the target, where pixels differ in their noise
 NEAR = 4.0  # jitters within which a fitted spot moves the point that positions are expanded about

@@ -137,7 +137,16 @@ class Adaptive(Cosmos):
         gain = np.clip(inputs.known_gain or fitted_gain, 0.8 * fitted_gain, 1.25 * fitted_gain)
         gain = np.full(mean.shape[1], gain)
         return Known(
-            on_target, self.chunks.clearance, gain, light, error, self.steps, inputs.side, inputs.priors, widths, learns
+            on_target,
+            self.chunks.clearance,
+            gain,
+            light,
+            error,
+            self.steps,
+            inputs.side,
+            inputs.priors,
+            widths,
+            learns,
         )
 
     def _now(self) -> tuple[Known, Learned]:

@@ -82,7 +82,7 @@ class Cosmos:
         """An earlier fit's means. One that calibrated several channels has a gain for each."""
         means = dict(self.settings.start or {})
         if gains := means.pop("gain", None):
-            means |= {} if self.chunks.inputs.known_gain else {"gain": float(np.mean(gains))}
+            means |= {} if self.chunks.inputs.known_gain else {"gain": float(np.nanmean(gains))}
         return means
 
     def _configure(self, camera: Camera) -> None:

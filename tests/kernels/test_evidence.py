@@ -24,6 +24,8 @@ CASES = {
     "dim": {"height": 400.0},
     "very-bright": {"height": 100_000.0},
     "dead-pixel": {"dead_pixel": True},
+    "dead-among-noisy-pixels": {"dead_pixel": True, "read_variance": (9, 14, 14)},
+    "noisy-images": {"read_variance": (9, 1, 1)},
     "no-fitted-spots": {"fitted": False, "count": 33},
 }
 

@@ -13,6 +13,7 @@ QUICK = {
     "test_likelihood.py": "(dim_to_bright or float32s_range or no_pixel_above or dent)"
     " and not exact or every_pixel_type or signed_pixels or (among_the_offsets_bins and gapped)",
     "test_elbo.py": "(every_gradient and nodes) or large_seeds or masked_image",
+    "test_counts.py": "agrees and maps",
     "test_theta.py": "theta_probs",
     "test_evidence.py": "agrees and dead",
     "test_chain.py": "derivatives",

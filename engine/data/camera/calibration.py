@@ -47,6 +47,7 @@ class Calibration:
     gain: np.ndarray
     gain_error: np.ndarray
     estimated: np.ndarray
+    given: np.ndarray  # the offset's mean, or NaN
     spread: np.ndarray  # a typical pixel's sd
     rough: np.ndarray  # the movie shows that its pixels differ
     uneven: np.ndarray  # and that its AOIs do

@@ -44,7 +44,10 @@ def survey(records: list[Record], noise: Noise, mapped: bool) -> tuple[bool, boo
         size = pixels.shape[-1] + places.max()
         m, v = (
             np.stack([_on_the_chip(values[of == h], at[of == h], size)[0] for h in (0, 1)])
-            for values, at, of in ((_centred(pixels), places, half), (steps.square, places[1:][follows], pair))
+            for values, at, of in (
+                (_centred(pixels), places, half),
+                (steps.square, places[1:][follows], pair),
+            )
         )
         smooth = filtered(m[0] + m[1], np.ones(3) / 3)
         if not (seen := np.isfinite(smooth)).any():

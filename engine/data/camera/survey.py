@@ -115,7 +115,8 @@ class Survey:
         errors = np.zeros((channels, channels))
         if shares is None:
             shares, errors = crosstalk.learn(self._probes(gain, stretch), self._together())
-        found = offset, read, gain, error, estimated, spread, rough, uneven
+        given = np.array([math.nan if data.offset_estimated else o.mean for o in self.offsets])
+        found = offset, read, gain, error, estimated, given, spread, rough, uneven
         return Calibration(*found, np.array(window), shares, errors, stretch)
 
     def _together(self) -> np.ndarray:
