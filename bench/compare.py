@@ -195,7 +195,7 @@ def plot(results, path):
 
 def compare(options):
     device = "cuda" if options.cuda else "cpu"
-    if choose_device(device).type != device:
+    if choose_device(device).device.type != device:
         raise ValueError("this GPU cannot run the Triton kernels")
     offset = read_offset(options.offset)
     data = spotfuse.load(options.data) if options.data else workloads.set_a(offset=offset)

@@ -14,7 +14,7 @@ from spotfuse.kernels.chain.operator import forward_backward
 from spotfuse.model.adaptive.exposure import EDGES
 from spotfuse.model.cosmos.model import THETA_DRAWS
 
-DEVICE = choose_device(None).type
+DEVICE = choose_device(None).device.type
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ import spotfuse
 from bench import workloads
 from spotfuse.inference.device import choose_device
 
-DEVICE = choose_device(None).type
+DEVICE = choose_device(None).device.type
 PIXELS = 20e6 if DEVICE == "cpu" else 130e6
 CASES = {
     "set A": {},

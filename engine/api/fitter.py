@@ -15,7 +15,7 @@ from spotfuse.data import Dataset
 from spotfuse.data.camera.survey import Survey, check_one_camera
 from spotfuse.errors import InputError
 from spotfuse.inference.checkpoint import Checkpoints
-from spotfuse.inference.device import choose_device, describe_backend
+from spotfuse.inference.device import choose_device
 from spotfuse.inference.loop import Loop
 from spotfuse.inference.memory import Plan, plan_chunks
 from spotfuse.inference.progress import progress_bar
@@ -49,7 +49,7 @@ def _own_modes() -> Iterator[None]:
 class Fitter:
     """A fit that its caller drives: `while not fitter.done: fitter.step()`, then `result()`.
 
-    device      "cpu" or "cuda". The default is a GPU if there is one that Triton supports.
+    device      "cpu" or "cuda". The default is a GPU, if its kernels agree with the reference.
     memory      The device's budget in bytes. Data that exceeds it streams through in chunks.
     checkpoint  A folder to save progress in, and to resume from.
     overwrite   Discard a checkpoint of other data or settings, which is otherwise an error.
@@ -75,7 +75,9 @@ class Fitter:
             raise InputError(f"data must be a Dataset, such as spotfuse.load gives: {type(data)}")
         self.data, self.settings = data, Settings.choose(data.priors, seed=seed, **settings)
         model = {"adaptive": Adaptive, "cosmos": Cosmos}[self.settings.model]
-        device, ranks = choose_device(device), Ranks(sharded)
+        ranks = Ranks(sharded)
+        self.choice = choose_device(device, ranks)
+        device = self.choice.device
         others = sum(shape[0] for shape in shard_shapes(data, ranks)[1:]) * (ranks.rank == 0)
         calibration = gain = None
         if model.calibrates:
@@ -136,7 +138,7 @@ class Fitter:
                 "model": settings.model,
                 "program": settings.program_name,
             }
-            attrs |= {"backend": describe_backend(workload.device, workload.ranks.size)}
+            attrs |= {"backend": self.choice.describe(workload.ranks.size)}
             posterior = posterior_of(self.loop, self.data, attrs | {"settings": settings.record()})
             posterior.attrs["seconds"] = time.perf_counter() - self._started
             self._result = Fit(posterior, self.model.objective.extra_values())
@@ -179,7 +181,8 @@ def prepare(
     They stay on the data's device unless another is given. `settings` are `spots` and the choice
     of priors, as for `fit`.
     """
-    device, plan = choose_device(device or data.images.device), Plan(data.shape[0], streamed=False)
+    device = choose_device(device or data.images.device).device
+    plan = Plan(data.shape[0], streamed=False)
     workload = Workload(data, 0, device, plan, Ranks(sharded=False))
     Cosmos(workload, Settings.choose(data.priors, priors, model="cosmos", **settings))
     return replace(workload.inputs, key=None, index=None, find_start=start_values)

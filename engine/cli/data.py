@@ -51,11 +51,15 @@ def simulate(
 
 def info(
     paths: Annotated[
-        list[Path],
+        list[Path] | None,
         Argument(help="data.nc, fit.nc, data.tpqr, cosmos_params.tpqr or a folder of them."),
-    ],
+    ] = None,
 ) -> None:
-    """Describe data and results files, and what a fit would leave out."""
+    """Describe data and results files, or with no path say where a fit will run and why."""
+    if not paths:
+        from spotfuse.inference.device import describe_machine
+
+        return echo("\n".join(describe_machine()))
     from spotfuse.files.describing import describe
 
     for path in paths:

@@ -58,7 +58,8 @@ def plan_chunks(
         images = chunk_aois * per_aoi
         block = min(images, block_pixels(device) // area) * in_block
         busiest = max(images * max(working, result) + block, images * particles * working)
-        return resident_aois * per_aoi * (held + state) + busiest
+        graph = images * working * (device.type == "cuda" and resident_aois == aois)  # its own pool
+        return resident_aois * per_aoi * (held + state) + busiest + graph
 
     def largest(streamed: bool) -> int:
         chunk = min(max(int(chunk_bytes[device.type] / working // per_aoi), 1), aois)

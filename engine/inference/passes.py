@@ -16,7 +16,8 @@ from spotfuse.model.objective import PYRO_LOCK
 class Replayed:
     """Runs `function` plainly the first time, which compiles its kernels, and as a graph after.
 
-    It must read and write only tensors that stay in place. With no `device` it is never captured.
+    It must read and write only tensors that stay in place. With no `device`, or after a capture
+    has failed, it always runs plainly.
     """
 
     def __init__(self, function: Callable[[], None], device: torch.device | None) -> None:
@@ -30,7 +31,11 @@ class Replayed:
             self.function()
             return
         with torch.cuda.device(self.device):
-            self.graph = self.graph or self._capture()
+            try:
+                self.graph = self.graph or self._capture()
+            except RuntimeError:  # a capture runs nothing, so the plain call can take its place
+                self.device = None
+                return self.function()
             self.graph.replay()
 
     def _capture(self) -> torch.cuda.CUDAGraph:

@@ -20,12 +20,13 @@ from spotfuse.kernels.compiler.recording import (
 )
 
 BACKENDS = ("triton", "numba", "reference")
-_HAS_TRITON = torch.version.cuda is not None and find_spec("triton") is not None
+HAS_TRITON = torch.version.cuda is not None and find_spec("triton") is not None
+CHECKED: set[torch.device] = set()  # cards whose kernels a fit has compared with the reference
 _COMPILING = threading.Lock()
 
 
 def _triton_supports(device: torch.device) -> bool:
-    return _HAS_TRITON and torch.cuda.get_device_capability(device)[0] >= 8
+    return HAS_TRITON and (torch.cuda.get_device_capability(device)[0] >= 8 or device in CHECKED)
 
 
 def choose_backend(device: torch.device, requested: str = "auto") -> str:

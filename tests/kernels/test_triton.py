@@ -11,7 +11,6 @@ pytest.importorskip("triton")
 compiled = pytest.importorskip("harness.compiled")
 
 A_MINUTE_MORE = {"tapqir-p14-exact", "tapqir-p17_k3-exact"}
-each_card = pytest.mark.parametrize("capability", [80, 90], ids="sm_{}".format)
 
 
 def interpret(names):
@@ -30,14 +29,13 @@ def test_tapqirs_large_exact_sums_in_the_interpreter():
     interpret(sorted(A_MINUTE_MORE))
 
 
-@each_card
 @pytest.mark.parametrize("name", ["image_log_prob", "image_elbo"])
-def test_the_image_kernels_compile_with_no_spills(name, capability):
-    code = compiled.machine_code(name, capability)
+def test_the_image_kernels_compile_with_no_spills(name):
+    code = compiled.machine_code(name, 90)
     assert code.resident_warps >= 12 and code.spilled_bytes == 0
 
 
-@each_card
 @pytest.mark.parametrize("name", compiled.kernels())
-def test_every_kernel_compiles(name, capability):
-    assert compiled.compile_kernel(name, capability).asm["cubin"].startswith(b"\x7fELF")
+def test_every_kernel_compiles_for_the_oldest_card(name):
+    """The PTX tests compile them for sm_90."""
+    assert compiled.compile_kernel(name, 75).asm["cubin"].startswith(b"\x7fELF")

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 import typer
 
 from spotfuse.api.exporting import write_matlab
@@ -43,7 +42,7 @@ class Job:
     """What a command asks of each data set. `options` are those of `Settings.choose`."""
 
     options: dict[str, Any]
-    device: torch.device
+    device: str | None
     ranks: Ranks
     excluded: list[int]
     memory: float | None
@@ -156,7 +155,9 @@ def _difference(
     def differs(name: str) -> bool:
         if name not in labels or name not in posterior.variables:
             return name in labels or name in posterior.variables
-        return not np.array_equal(posterior[name].values, labels[name], equal_nan=name == "time")
+        return not np.array_equal(
+            posterior[name].values, labels[name], equal_nan=name in ("time", "lost")
+        )
 
     if not differs("aoi") and differs("mask"):
         return "with other AOIs excluded"

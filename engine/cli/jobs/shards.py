@@ -23,18 +23,16 @@ from spotfuse.inference.ranks import Ranks
 
 
 @contextmanager
-def launched(requested: str | None) -> Iterator[tuple[torch.device, Ranks]]:
-    device = choose_device(requested)
-    if requested == "cuda" and device.type != "cuda":
-        raise InputError("--cuda needs Triton and a GPU that it supports; use --cpu")
+def launched(requested: str | None) -> Iterator[tuple[str | None, Ranks]]:
+    """Each rank's own card becomes its current one, which is what a fit then judges."""
     if "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", "1")) == 1:
-        yield device, Ranks(sharded=False)
+        _insist(requested, alone := Ranks(sharded=False))
+        yield requested, alone
         return
     backend = "gloo"
-    if device.type == "cuda":
+    if requested != "cpu" and torch.cuda.is_available():
         cards = torch.cuda.device_count()
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % cards)
-        torch.cuda.set_device(device)
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % cards)
         # NCCL refuses two ranks on one card. Results are gathered on the host either way.
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         if local_ranks <= cards and distributed.is_nccl_available():
@@ -42,7 +40,8 @@ def launched(requested: str | None) -> Iterator[tuple[torch.device, Ranks]]:
     distributed.init_process_group(backend)
     ranks, status = Ranks(sharded=True), 0
     try:
-        yield device, ranks
+        _insist(requested, ranks)
+        yield requested, ranks
     except InputError as error:  # every rank has it, and one says so
         if ranks.rank == 0:
             typer.echo(f"error: {error}", err=True)
@@ -53,6 +52,11 @@ def launched(requested: str | None) -> Iterator[tuple[torch.device, Ranks]]:
     distributed.destroy_process_group()
     if status:
         raise typer.Exit(status)
+
+
+def _insist(requested: str | None, ranks: Ranks) -> None:
+    if requested == "cuda" and (doubt := choose_device(requested, ranks).doubt):
+        raise InputError(f"--cuda cannot be used: {doubt}; use --cpu")
 
 
 def load_shard(source: Path, excluded: list[int], ranks: Ranks) -> Dataset:
