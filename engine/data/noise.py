@@ -16,6 +16,7 @@ CURVE, MEAN = (
 BLUR = np.array([1, 4, 6, 4, 1], "f4") / 16
 INNER = (..., slice(1, -1), slice(1, -1))
 CHANGED = 4.0  # sd of a blurred difference, past which a spot has come or gone
+HOT = 20.0  # times its neighbours' light and the noise
 WILDEST = 40.0  # times its expected value, at which a squared difference is cut
 USUAL_PHOTONS = 30.0  # in a pixel; it sets the gain where the light does not vary at all
 FEWEST_GROUPS, MOST_RECORDS, RUN = 12, 128, 12  # a run is of consecutive frames
@@ -34,10 +35,14 @@ class Record(NamedTuple):
     def of(
         cls, pixels: np.ndarray, frames: np.ndarray, places: np.ndarray, read: Any = 0.0
     ) -> "Record":
-        """Without blank frames and saturated pixels."""
+        """Without blank frames, and saturated or hot pixels."""
         blank = (pixels.min((1, 2)) == pixels.max((1, 2)))[:, None, None]
         top = pixels == pixels.max()
         saturated = top & (top.sum() > 3) & (top.sum() > (pixels == pixels.max() - 1).sum())
+        above = np.pad(pixels.mean(0) - np.median(pixels[0]), 1, "reflect")
+        beside = np.max([np.roll(above, step, axis) for step in (1, -1) for axis in (0, 1)], 0)
+        hot = (above > HOT * (beside.clip(0) + np.median(abs(np.diff(pixels[0])))))[1:-1, 1:-1]
+        saturated |= hot & (np.count_nonzero(np.diff(pixels[0])) > pixels[0].size / 2)
         follows = (np.diff(frames) == 1) & (places[1:] == places[:-1]).all(1)
         return cls(np.where(blank | saturated, np.nan, pixels), places, follows, read)
 

@@ -18,9 +18,11 @@ WINDOW, TOLERANCES = 2.0, np.geomspace(0.5, 0.03, 8).tolist() + [0.03] * 4
 CLEAR_OF_TARGET = 3.2  # widths
 TARGET_SAY = 0.1  # where dyes may recruit each other, against that of a place elsewhere
 USUAL_LEAK = 0.3  # the prior's sd
-SURE = 3.0  # standard errors; a smaller leak is taken for none
+SURE, HARMLESS = 3.0, 0.002  # standard errors, and a share; a smaller leak is taken for none
 MOST_ALIKE = 0.3  # the least determinant. Below it the two "dyes" are one molecule's
 BIAS = 0.03  # of a leak, from spots that overlap by chance
+PLACES_PER_SPOT = 6
+LARGEST = 0.9  # leak, over the light in the dye's own channel
 LOBES = 3
 MISMATCH = 0.05  # between a spot's shapes in two channels
 
@@ -49,7 +51,8 @@ def probe(light: Tensor, xy: Tensor, stretch: Tensor, on_target: bool) -> Probes
     used = torch.stack([black, ~black])[:, None, None] & light.isfinite()
     total, count = (down @ each @ across.mT for each in (light.nan_to_num() * used, used.float()))
     blurred = (total / count.clamp(min=1e-3)).flatten(-2).transpose(1, 2).numpy()
-    away = np.hypot(*np.meshgrid(steps, steps)).ravel() > CLEAR_OF_TARGET * width
+    distance = np.hypot(*np.meshgrid(steps, steps)).ravel()
+    away = distance > min(CLEAR_OF_TARGET * width, 0.99 * distance.max())
     blurred = blurred - blurred[..., away].mean(-1, keepdims=True)
     elsewhere = blurred[..., away] - blurred[..., away].mean(2, keepdims=True)
     weight = np.r_[TARGET_SAY if on_target else 1, np.ones(away.sum())].astype(np.float32)
@@ -78,7 +81,9 @@ def _leak(
     stiffness = float((say * spot * (1 - away)).sum())  # of the pull, as the leak changes
     if not (reach > 0 and stiffness > 0):
         return float(pull.sum() / reach) if reach > 0 else 0.0, np.inf
-    scatter = max(np.square(pull).sum(), np.square(say * rest).sum()) ** 0.5
+    # One spot shows at several places, so a few spots give more scatter than their own would say.
+    scatter = max(np.square(pull).sum(), PLACES_PER_SPOT * np.square(say * rest).sum()) ** 0.5
+    scatter *= 1 + 5 * PLACES_PER_SPOT * np.square(say * spot).sum() / reach**2
     return float(pull.sum() / max(stiffness, reach / 1.5)), float(scatter / stiffness)
 
 
@@ -106,7 +111,10 @@ def learn(probes: list[Probes], together: np.ndarray) -> tuple[np.ndarray, np.nd
         return np.eye(channels), np.where(errors > 0, USUAL_LEAK, 0.0)
     leaks = np.linalg.inv(unmixing)
     leaks /= leaks.diagonal()[:, None]
-    leaks = np.where(leaks > SURE * errors, leaks, 0) * together
+    leaks = np.where(leaks > np.maximum(SURE * errors, HARMLESS), leaks, 0) * together
+    # A dye is brightest in its own channel. Anything else is two that always bind together.
+    shared = (leaks > LARGEST) & (errors > 0)
+    leaks, errors = leaks * ~shared, np.where(shared, USUAL_LEAK, errors)
     total, errors = leaks.sum(1, keepdims=True), np.hypot(errors, BIAS * leaks) * (errors > 0)
     return leaks / total, errors / total * (1 - leaks / total)
 

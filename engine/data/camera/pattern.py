@@ -19,12 +19,13 @@ def _centred(pixels: np.ndarray) -> np.ndarray:
     return pixels - mean_of(pixels, (1, 2))[:, None, None]
 
 
-def _exceeds(shares: list[float], least: float) -> bool:
-    """Whether the records' typical share is clearly past the least that matters."""
+def _exceeds(shares: list[float], least: float, chance: float) -> bool:
+    """Whether the records' typical share is clearly past the least that matters. Noise alone
+    gives each an sd of `chance`."""
     if not shares:
         return False
     low, middle, high = np.quantile(shares, [0.16, 0.5, 0.84])
-    return bool(middle > max(least, SURE * (high - low) / 2 / len(shares) ** 0.5))
+    return bool(middle > max(least, SURE * max((high - low) / 2, chance) / len(shares) ** 0.5))
 
 
 def survey(records: list[Record], noise: Noise, mapped: bool) -> tuple[bool, bool]:
@@ -34,6 +35,8 @@ def survey(records: list[Record], noise: Noise, mapped: bool) -> tuple[bool, boo
     Where maps have been applied, only the offsets that they leave are looked at.
     """
     means, variances, levels = [], [], []
+    frames, side = max((each.pixels.shape[:2] for each in records), default=(1, 1))
+    chance = 12 / frames / side
     for record in (each for each in records if each.follows.sum() >= FEWEST_FRAMES):
         steps, (pixels, places, follows, _) = Steps.of(record), record
         light, variance = steps.point()
@@ -54,17 +57,21 @@ def survey(records: list[Record], noise: Noise, mapped: bool) -> tuple[bool, boo
             continue
         dark = smooth <= np.median(smooth[seen])  # clear of steady spots
         sharp = [mean_of((filtered(a, CURVE) * filtered(b, CURVE))[dark]) for a, b in (m, v)]
-        across, down = (np.diff(m, 2, axis) for axis in (2, 1))
+        clear = np.where(np.pad(smooth <= np.quantile(smooth[seen], 0.85), 1), m, np.nan)
+        across, down = (np.diff(clear, 2, axis) for axis in (2, 1))
         stripes = [mean_of(a[0, :-4] * a[1, 4:], None) / 6 for a in (across, down.mT)]
         means.append((sharp[0] + 2 * sum(stripes)) / variance)
         variances.append(sharp[1] / variance**2)
         expected = noise.gain * (light - noise.offset) + noise.read_variance
         levels.append(np.log(max(expected / variance, 0.1)))
-        chance = 8 / steps.fine.size  # the variance of that log
     if mapped:
-        return _exceeds(means, 2 * ROUGH_MEANS), False
-    rough = _exceeds(means, ROUGH_MEANS) or _exceeds(variances, ROUGH_VARIANCES**2)
-    return rough, len(levels) > 3 and _spread(levels - np.median(levels)) > 2 * chance + UNEVEN**2
+        return _exceeds(means, 2 * ROUGH_MEANS, chance), False
+    rough = _exceeds(means, ROUGH_MEANS, chance) or _exceeds(
+        variances, ROUGH_VARIANCES**2, 3 * chance
+    )
+    return rough, len(levels) > 5 and _spread(levels - np.median(levels)) > 24 / frames / max(
+        side - 2, 1
+    ) ** 2 + UNEVEN**2
 
 
 def _on_the_chip(values: np.ndarray, places: np.ndarray, size: int) -> tuple[np.ndarray, ...]:
