@@ -1,0 +1,20 @@
+"""A bar on the terminal for each pass over a movie."""
+
+from collections.abc import Iterable
+from contextvars import ContextVar
+from typing import TypeVar
+
+SHOWN = ContextVar("progress is shown", default=False)
+Item = TypeVar("Item")
+
+
+def tracked(items: Iterable[Item], total: int, label: str) -> Iterable[Item]:
+    if not SHOWN.get():
+        return items
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import track
+
+    console = Console(stderr=True)
+    hidden = not console.is_terminal
+    return track(items, escape(label), total, console=console, transient=True, disable=hidden)
