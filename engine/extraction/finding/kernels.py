@@ -5,11 +5,11 @@ import math
 import numba
 import numpy as np
 
+from spotfuse.extraction.finding.noise import TILE
 from spotfuse.kernels.compiler.disk_cache import compile_cached
 
-TILE = 16  # pixels along the side of one entry of a noise map
 SWEEPS = 4
-X, Y, PEAK, BACKGROUND, NOISE, MISFIT, SPIKE, XX, YY, XY = COLUMNS = range(10)
+X, Y, PEAK, BACKGROUND, TILT_X, TILT_Y, NOISE, MISFIT, SPIKE, XX, YY, XY = COLUMNS = range(12)
 
 
 @numba.njit(inline="always")
@@ -44,7 +44,8 @@ def _peaks(
             for j in range(columns):
                 out[j] += tap * source[j]
 
-    around, is_top = np.zeros(len(ring), np.float32), np.zeros(columns, np.bool_)
+    around, ordered = np.zeros(len(ring), np.float32), np.zeros(len(ring), np.float32)
+    is_top, moment = np.zeros(columns, np.bool_), (ring * ring).sum() / 2
     for i in range(1, rows - 1):
         above, here, below = smooth[i - 1], smooth[i], smooth[i + 1]
         for j in range(columns - 2):  # without branches, so that it runs as vector code
@@ -61,11 +62,17 @@ def _peaks(
                 lower += around[k] < level
             if 2 * lower <= len(ring):
                 continue
-            for k in range(1, len(ring)):  # an insertion sort compiles far sooner than np.median
-                while k and around[k] < around[k - 1]:
-                    around[k], around[k - 1] = around[k - 1], around[k]
+            for k in range(len(ring)):  # an insertion sort compiles far sooner than np.median
+                ordered[k] = around[k]
+                while k and ordered[k] < ordered[k - 1]:
+                    ordered[k], ordered[k - 1] = ordered[k - 1], ordered[k]
                     k -= 1
-            background = (around[len(ring) // 2] + around[(len(ring) - 1) // 2]) / 2
+            background = (ordered[len(ring) // 2] + ordered[(len(ring) - 1) // 2]) / 2
+            usual = 1.5 * min(background - ordered[1], ordered[-2] - background)
+            for k in range(len(ring)):  # uneven light would pull a wide spot uphill
+                rise = min(max(around[k] - background, -usual), usual) / moment
+                spots[count, TILT_X] += rise * ring[k, 0]
+                spots[count, TILT_Y] += rise * ring[k, 1]
             spots[count, X], spots[count, Y], spots[count, BACKGROUND] = j, i, background
             spots[count, PEAK] = 2 * (here[j] - background)  # smoothing halves a spot's peak
             count += 1
@@ -98,7 +105,8 @@ def _fit(image: np.ndarray, spots: np.ndarray, width: float, half: int) -> None:
                     gv, v = g[1, i - y + half], u[1, i - y + half]
                     for j in range(max(x - half, 0), min(x + half + 1, columns)):
                         weight, w = gv * g[0, j - x + half], u[0, j - x + half]
-                        e = image[i, j] - spot[BACKGROUND]
+                        tilt = width * (w * spot[TILT_X] + v * spot[TILT_Y])
+                        e = image[i, j] - spot[BACKGROUND] - tilt
                         image[i, j] += sign * peak * weight
                         if sign > 0:
                             norm, squares, pixels = norm + weight**2, squares + e**2, pixels + 1

@@ -188,13 +188,13 @@ def match(start: np.ndarray, end: np.ndarray, guess: Mapping | None = None) -> M
         yield from _local_likenesses(start[:_MOST_POINTS], end[:_MOST_POINTS])
 
     tree, needed = KDTree(end), np.log(1e5 * len(start) * len(end))  # it allows for the search
-    best: tuple[float, Mapping | None] = (needed, None)
+    best = None
     for first in starts():
         if mapping := _grow(first, start, tree):
             score = surprise(mapping, start, tree, _PARAMETERS[mapping.kind] // 2)
             scale = abs(np.linalg.det(mapping.coefficients[1:3])) ** 0.5
-            if score > best[0] and SCALES[0] < scale < SCALES[1]:
-                best = score, mapping
+            if score > needed and SCALES[0] < scale < SCALES[1]:
+                best, needed = mapping, 1.5 * score  # a later start must be plainly better
                 if len(mapping.pairs) > min(len(start), len(end)) / 2:
                     break
-    return best[1]
+    return best

@@ -3,24 +3,25 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from spotfuse.errors import InputError
 from spotfuse.extraction import imscroll
+from spotfuse.extraction.alternation import Channels
 from spotfuse.extraction.columns import describe, is_path, read_columns
 from spotfuse.extraction.finding.mapping import Mapping, fit_mapping, match
-from spotfuse.extraction.finding.spots import learn_width, means
-from spotfuse.extraction.finding.targets import is_empty
+from spotfuse.extraction.finding.spots import is_empty, learn_width, means
 from spotfuse.extraction.frames import Movie
 from spotfuse.extraction.matlab import is_mat, read_matrix
 from spotfuse.extraction.movies import open_movies
-from spotfuse.extraction.stacks import Layout
+from spotfuse.extraction.stacks import Layout, choose
+from spotfuse.extraction.request import Request
 
 PAIR_COLUMNS = ("target_x", "target_y", "x", "y")
 WORST_RESIDUAL = 1.0  # pixels
-_BEAD_FRAMES = 20
+_BEAD_FRAMES, _PICTURE_FRAMES = 20, 256  # the most that are used
 
 
 def open_pictures(source: Any, what: str, layout: Layout | None = None) -> list[Movie]:
@@ -67,6 +68,46 @@ def cut(movie: Movie, region: Any) -> tuple[Movie, np.ndarray]:
         return (frame[y : y + h, x : x + w] for frame in movie.read(positions))
 
     return replace(movie, shape=(h, w), read=read), np.array([x, y])
+
+
+class Filmed(NamedTuple):
+    """The targets' own channel."""
+
+    movie: Movie
+    corner: np.ndarray  # (2,): of its part of the frame
+    positions: np.ndarray  # (frame,)
+    throughout: bool  # one for each frame of the binder
+
+    @property
+    def box(self) -> np.ndarray:
+        return np.array([self.corner, self.corner + self.movie.shape[::-1]])
+
+
+def _channel(movies: list[Movie], wanted: int | str | None) -> int:
+    if wanted in (names := [movie.channel for movie in movies]) and wanted is not None:
+        return names.index(str(wanted))
+    number: Any = int(wanted) if str(wanted).isdecimal() and wanted is not None else wanted
+    what = "channels" if len(movies) > 1 else "channel without --stride or --axes"
+    return choose(number, len(movies), movies[0].name, what, "--target-channel")
+
+
+def open_targets(request: Request, channels: Channels) -> tuple[Filmed | None, Channels]:
+    """The targets' channel if there is one, and the binders'. A movie's only channel is both."""
+    movies, positions, numbers = channels
+    if request.targets is not None:
+        layout = Layout(request.axes, request.position, request.z_slice)
+        opened = open_pictures(request.targets, "the targets' picture", layout)
+        movie = opened[_channel(opened, request.target_channel)]
+        throughout = movie.count == movies[0].count
+        at = positions[:, 0] if throughout else np.arange(min(movie.count, _PICTURE_FRAMES))
+    elif request.target_channel is not None or request.target_region is not None:
+        index = _channel(movies, request.target_channel)
+        movie, at, throughout = movies[index], positions[:, index], True
+        rest = [other for other in range(len(movies)) if other != index] or [index]
+        channels = Channels([movies[other] for other in rest], positions[:, rest], numbers)
+    else:
+        return None, channels
+    return Filmed(*cut(movie, request.target_region), at, throughout and len(at) > 1), channels
 
 
 def within(xy: np.ndarray, box: np.ndarray) -> np.ndarray:

@@ -1,13 +1,14 @@
 """The spots in a picture, and their sightings through a movie, with nothing to set."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
-from scipy.ndimage import uniform_filter
 
+from spotfuse.extraction.finding.noise import TILE, fixed_pattern, noise_map, skewed
 from spotfuse.extraction.frames import Movie
 from spotfuse.extraction.progress import tracked
 
@@ -17,13 +18,14 @@ SURE, LIKELY, CLEAR = 5.0, 4.2, 8.0
 WIDTHS = (0.55, 5.0)  # of a spot, as an sd in pixels
 SMALLEST_FIELD = 8
 _RING = 4.5 * np.exp(2j * np.pi * np.arange(12) / 12)  # in widths: where a spot's light has ended
-_LONGEST_MEAN = 16  # frames
+_LONGEST_MEAN, _PATTERN_FRAMES = 16, 32  # frames
 
 
 class Spots(NamedTuple):
     xy: np.ndarray  # (spot, 2): column and row
     peak: np.ndarray  # counts above the background
     snr: np.ndarray  # the peak over its error from the background's noise
+    margin: np.ndarray  # by how much that passes the threshold
     error: np.ndarray  # the sd of x and of y
     size: np.ndarray  # about the log of the area over that of a spot of the given width
     stretch: np.ndarray  # complex; its modulus is about the log of the axes' squared ratio
@@ -32,37 +34,21 @@ class Spots(NamedTuple):
         return Spots(*(column[rows] for column in self))
 
 
-def _noise(image: np.ndarray, tile: int) -> np.ndarray:
-    """A pixel's sd in each tile, from a second difference that is nearly blind to spots."""
-    rows, columns = (length // 2 * 2 for length in image.shape)
-    steps = image[:rows:2, :columns] - image[1:rows:2, :columns]
-    rough = np.abs(steps[:, ::2] - steps[:, 1::2])  # twice a pixel's sd, times a half-normal
-    for axis in (1, 0):
-        starts = np.arange(0, rough.shape[axis], tile // 2)
-        counts = np.diff(starts, append=rough.shape[axis]).astype(np.float32)
-        rough = np.add.reduceat(rough, starts, axis) / np.expand_dims(counts, 1 - axis)
-    noise = uniform_filter(rough, 3) * math.sqrt(math.pi / 8)
-    return np.maximum(noise, 1e-5 * np.abs(image[::4, ::4]).max() + 1e-30)  # float32's own noise
-
-
 def find_spots(picture: np.ndarray, width: float, threshold: float = SURE) -> Spots:
     from spotfuse.extraction.finding import kernels as k
 
     image = np.array(picture, np.float32, order="C")
-    if not np.isfinite(image.sum()):
-        known = np.isfinite(image)
-        image[~known] = np.median(image[known]) if known.any() else 0
     half = math.ceil(3 * width)
     taps = np.exp(-0.5 * (np.arange(-half, half + 1) / width) ** 2)
     ring = np.rint(width * np.c_[_RING.real, _RING.imag]).astype(np.int64)
     gain = math.sqrt(math.pi) * width  # a spot's snr is its peak times this, over a pixel's noise
     found = np.zeros((0, len(k.COLUMNS)))
     if min(image.shape) >= SMALLEST_FIELD:
-        noise = _noise(image, k.TILE)
+        noise, threshold = noise_map(image, width), skewed(threshold, image, width)
         found = np.zeros((image.size // 16, len(k.COLUMNS)))
         least = (0.9 * threshold / (2 * gain) * noise).astype(np.float32)
         found = found[: k.peaks(image, (taps / taps.sum()).astype(np.float32), ring, least, found)]
-        found[:, k.NOISE] = noise[tuple(found[:, [k.Y, k.X]].T.astype(int) // k.TILE)]
+        found[:, k.NOISE] = noise[tuple(found[:, [k.Y, k.X]].T.astype(int) // TILE)]
         k.fit(image, found, width, half)
     signal, scatter = gain * found[:, k.PEAK], found[:, [k.NOISE, k.MISFIT]].max(1)
     # A hot pixel or a cosmic ray explains more by itself than a spot does.
@@ -73,6 +59,7 @@ def find_spots(picture: np.ndarray, width: float, threshold: float = SURE) -> Sp
         found[:, [k.X, k.Y]],
         found[:, k.PEAK],
         signal / found[:, k.NOISE],
+        signal / found[:, k.NOISE] - threshold,
         math.sqrt(2) * width * scatter / signal,
         (xx + yy) / 2,
         xx - yy + 2j * xy,
@@ -89,10 +76,15 @@ def typical(values: np.ndarray, spots: Spots) -> float:
     return float(np.quantile(values, 0.5, weights=np.sqrt(spots.snr), method="inverted_cdf"))
 
 
+def is_empty(spots: Spots, pixels: int) -> bool:
+    """Noise alone may pass the threshold, but not by much."""
+    return bool(spots.margin.sum() < 4 + pixels / 1e5)
+
+
 def learn_width(pictures: Sequence[np.ndarray]) -> tuple[float, Spots]:
     """The typical spot's width, and the pictures' spots at that width."""
     trials = [(width, _pooled(pictures, width)) for width in (1.4, 0.8, 2.5)]
-    width, spots = max(trials, key=lambda trial: (trial[1].snr - SURE).clip(0, 20).sum())
+    width, spots = max(trials, key=lambda trial: trial[1].margin.clip(0, 20).sum())
     for _ in range(5):
         if not len(spots.xy) or abs(size := np.clip(typical(spots.size, spots), -1, 1)) < 0.03:
             break
@@ -110,7 +102,23 @@ def means(movie: Movie, positions: np.ndarray, length: int) -> Iterator[np.ndarr
         for frame in islice(frames, length - 1):
             total += frame
             count += 1
+        if not np.isfinite(total.sum()):
+            known = np.isfinite(total)
+            total[~known] = np.median(total[known]) if known.any() else 0
         yield total / count if count > 1 else total
+
+
+def without_pattern(movie: Movie, positions: np.ndarray) -> Movie:
+    """What is fixed to the chip would hold back the drift, and pass for targets in a long mean."""
+    if min(movie.shape) < SMALLEST_FIELD:
+        return movie
+    sample = positions[:: -(-len(positions) // _PATTERN_FRAMES)]
+    pattern = fixed_pattern(next(means(movie, sample, len(sample))))
+
+    def read(wanted: Iterable[int]) -> Iterator[np.ndarray]:
+        return (movie.decode(frame) - pattern for frame in movie.read(wanted))
+
+    return replace(movie, read=read, decode=np.asarray) if pattern.any() else movie
 
 
 class Sightings(NamedTuple):
@@ -135,13 +143,13 @@ def resampled(path: np.ndarray, times: np.ndarray, wanted: np.ndarray) -> np.nda
 
 
 def _exposure(movie: Movie, positions: np.ndarray) -> tuple[int, float]:
-    """The fewest frames whose mean shows the spots clearly, and the spots' width."""
-    best, length = (0.0, 1, 1.4), 1
+    """The fewest frames whose mean shows the spots clearly (0 if none does), and their width."""
+    best, length = (0, 0, 0.0), 1
     while length <= min(_LONGEST_MEAN, max(len(positions) // 4, 1)):
         starts = np.unique(np.arange(3) * len(positions) // 3)
         sample = np.concatenate([positions[start : start + length] for start in starts])
         width, spots = learn_width(list(means(movie, sample, length)))
-        if len(spots.xy) > max(1.3 * best[0], 2):
+        if len(spots.xy) > 1.3 * best[0] and not is_empty(spots, 3 * math.prod(movie.shape)):
             best = len(spots.xy), length, width
             if typical(spots.snr, spots) > CLEAR:
                 break
@@ -151,7 +159,10 @@ def _exposure(movie: Movie, positions: np.ndarray) -> tuple[int, float]:
 
 def sight(movie: Movie, positions: np.ndarray, most_steps: int | None = None) -> Sightings:
     """Search these frames, or an even sample of them."""
+    movie = without_pattern(movie, positions)
     length, width = _exposure(movie, positions)
+    if not length:
+        return Sightings(np.empty(0, int), np.empty((0, 2)), np.empty(0), np.zeros(1), width)
     runs = np.split(np.arange(len(positions)), range(length, len(positions), length))
     if most_steps and len(runs) > most_steps:
         runs = [runs[i] for i in np.linspace(0, len(runs) - 1, most_steps).astype(int)]

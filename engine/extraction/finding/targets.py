@@ -8,7 +8,7 @@ from scipy.ndimage import shift as shifted
 from scipy.spatial import KDTree
 
 from spotfuse.errors import InputError
-from spotfuse.extraction.finding.spots import SURE, Spots, find_spots, learn_width, means, typical
+from spotfuse.extraction.finding.spots import SURE, Spots, is_empty, learn_width, means, typical, without_pattern
 from spotfuse.extraction.frames import Movie
 from spotfuse.extraction.progress import tracked
 
@@ -61,28 +61,24 @@ def _best_picture(
     return best
 
 
-def is_empty(spots: Spots, pixels: int) -> bool:
-    """Noise alone may pass the threshold, but not by much."""
-    return bool((spots.snr - SURE).sum() < 4 + pixels / 1e5)
-
-
-def _outlying(values: np.ndarray, errors: np.ndarray, least: float) -> np.ndarray:
-    return values > np.maximum(max(least, 4.5 * np.median(abs(values))), 4.5 * errors)
+def _outlying(values: np.ndarray, errors: np.ndarray | float, least: float) -> np.ndarray:
+    """Beyond their errors, and beyond `least`, or up to twice that if all scatter widely."""
+    return values > np.maximum(np.clip(3 * np.median(abs(values)), least, 2 * least), 4.5 * errors)
 
 
 def locate_targets(movie: Movie, positions: np.ndarray, path: np.ndarray) -> Targets:
     """`path` (frame, 2) is the drift at these frames."""
-    picture, width, spots = _best_picture(movie, positions, path)
+    picture, width, spots = _best_picture(without_pattern(movie, positions), positions, path)
     if is_empty(spots, picture.size):
         raise InputError(f"no targets were found in {movie.name}: no spot stands out of its noise")
     spots = spots.take(np.lexsort(spots.xy.T))
     xy, tree = spots.xy, KDTree(spots.xy)
-    faint = spots.peak < typical(spots.peak, spots) / 2
+    usual = typical(spots.peak, spots)
     # Light is uneven, so a spot's brightness is judged against that of its neighbours.
-    sound, logs = spots.take(~faint), np.log(spots.peak)
+    sound, logs = spots.take(spots.peak > usual / 3), np.log(spots.peak)
     peers = KDTree(sound.xy).query(xy, range(1, min(_PEERS, len(sound.xy)) + 1))[1]
     brightness = logs - np.median(np.log(sound.peak)[peers], 1)
-    faint = (brightness < -math.log(5)) | ((spots.snr < 1.3 * SURE) & (brightness < -math.log(2)))
+    faint = brightness < -np.log(np.where(spots.margin > 2, 5, 2))
     size = spots.size - typical(spots.size, spots)
     lean = complex(typical(spots.stretch.real, spots), typical(spots.stretch.imag, spots))
     pairs = tree.query_pairs(APART * width, output_type="ndarray")
@@ -93,7 +89,7 @@ def locate_targets(movie: Movie, positions: np.ndarray, path: np.ndarray) -> Tar
         "at the edge": inside < 2 * width,
         "too close": np.isin(np.arange(len(xy)), pairs[~faint[pairs].any(1)]),
         "elongated": _outlying(abs(spots.stretch - lean), 4 / spots.snr, 0.4),
-        "aggregate": _outlying(size, 2 / spots.snr, 0.5) | _outlying(brightness, 0 * size, 1.0),
+        "aggregate": _outlying(size, 2 / spots.snr, 0.5) | _outlying(brightness, 0, 1.0),
     }.items():
         targets = targets.aside(rows, reason)
     return targets
