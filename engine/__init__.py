@@ -38,7 +38,7 @@ _HOMES = {
     **dict.fromkeys(("Offset", "PixelOffset"), "kernels"),
     "Priors": "model",
 }
-_SUBPACKAGES = ("kernels", "kinetics", "model", "plots")
+_SUBPACKAGES = ("extraction", "kernels", "kinetics", "model", "plots")
 __all__ = [*_HOMES]
 __getattr__ = lazy_names(__name__, _HOMES | dict.fromkeys(_SUBPACKAGES, ""))
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from spotfuse.cli import analysis, data, extract, fit
+from spotfuse.cli import analyse, analysis, data, extract, fit
 from spotfuse.cli.failures import INTERRUPTED, one_line
 from spotfuse.version import __version__
 
@@ -34,7 +34,7 @@ def build_app() -> typer.Typer:
         rich_markup_mode=None,
     )
     app.callback()(_options)
-    before = (fit.demo, data.simulate, extract.extract, data.info)
+    before = (analyse.analyse, fit.demo, data.simulate, extract.extract, data.info)
     for command in (*before, fit.fit, analysis.show, analysis.kinetics, data.export):
         app.command()(command)
     return app

@@ -2,13 +2,16 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from spotfuse.cli.parsing import parse_numbers
 from spotfuse.errors import InputError
+
+if TYPE_CHECKING:
+    from spotfuse.extraction.request import Request
 
 
 def _files(*names: str, help: str, metavar: str = "FILE") -> Any:
@@ -41,7 +44,32 @@ def extract(
     drift: Annotated[
         list[Path] | None,
         _files(
-            "--drift", "--driftlist", help="An imscroll driftlist, or a CSV with frame, dx, dy."
+            "--drift",
+            "--driftlist",
+            help="An imscroll driftlist, a CSV with frame, dx, dy, or 'none'.  [default: measured]",
+        ),
+    ] = None,
+    targets: Annotated[
+        Path | None,
+        _files(metavar="MOVIE", help="A picture or movie in which to find the targets."),
+    ] = None,
+    target_channel: Annotated[
+        str | None,
+        Option(metavar="N|NAME", help="The targets' channel of --targets, or else of the movie."),
+    ] = None,
+    target_region: Annotated[
+        str | None,
+        Option(metavar="PART", help="Of a split view: left, right, top, bottom or X,Y,W,H."),
+    ] = None,
+    beads: Annotated[
+        list[Path] | None,
+        _files(help="Beads in the targets' channel and then each binder's, or in a split view."),
+    ] = None,
+    mapping: Annotated[
+        list[Path] | None,
+        _files(
+            help="imscroll's mapping file, a CSV with target_x, target_y, x, y, or 'none'.  "
+            "[default: from --beads, or the binder's events]"
         ),
     ] = None,
     offset_box: Annotated[
@@ -137,42 +165,64 @@ def extract(
     use_labels: Annotated[bool, Option("--labels", "-l", hidden=True)] = False,
     no_input: Annotated[bool, Option("--no-input", hidden=True)] = False,
 ) -> None:
-    """Cut AOIs out of a movie, and save them with a picture for checking.
+    """Find the targets, cut their AOIs out of a movie, and save them with a picture for checking.
 
-    Give --aois, --controls and --drift once for all channels, or once for each. The offset is
-    estimated from the movie, unless one of --offset-box, --dark-movie and --offset gives it.
+    Give --targets, --target-channel or --aois. Give --aois, --controls, --drift and --mapping once
+    for all channels, or once for each. The offset is estimated from the movie, unless one of
+    --offset-box, --dark-movie and --offset gives it.
     """
-    options = dict(locals())  # most of which `Request` names alike
-    from spotfuse.extraction.api import check_picture_path
-    from spotfuse.extraction.pipeline import run
+    request, folder = request_of(dict(locals()))
+    out = out or (folder or Path()) / "data.nc"
+    write_extraction(
+        request, out, None if no_picture else picture or out.with_suffix(".png"), overwrite
+    )
+    if folder:
+        typer.echo(f"{folder / '.tapqir' / 'config.yaml'}: supplied the settings not given here")
+
+
+def request_of(options: dict[str, Any]) -> tuple["Request", Path | None]:
+    """From `extract`'s options, most of which `Request` names alike; and any Tapqir folder."""
     from spotfuse.extraction.request import Request, Switches, configured, tapqir_folder
+
+    folder, movies = (
+        options["folder"],
+        [*(options["movies"] or []), *(options["glimpse_folder"] or [])],
+    )
+    if named := tapqir_folder(options["movies"] or []):
+        folder, movies = named, movies[1:]
+    elif not (folder or movies):
+        folder = Path()
+    options |= {"movie": movies, "exclude": parse_numbers(options["exclude"] or [], "--exclude")}
+    given = {k: v for k, v in options.items() if k in Request.__dataclass_fields__ and v != []}
+    box = tuple(options[f"offset_{part}"] for part in "xyp")
+    others = (options[name] for name in ("frame_range", "use_offtarget", "num_channels"))
+    switches = Switches(box, *others)._replace(labels=options["use_labels"] or None)
+    return configured(Request(**given), folder, switches), folder
+
+
+def write_extraction(
+    request: "Request", out: Path, picture: Path | None, overwrite: bool, quiet: bool = False
+) -> list[Path]:
+    """Returns the tables that it wrote."""
+    from spotfuse.extraction import progress
+    from spotfuse.extraction.api import check_picture_path
+    from spotfuse.extraction.finding.tables import describe, tables_beside, write_tables
+    from spotfuse.extraction.pipeline import run
     from spotfuse.files import save
     from spotfuse.files.atomic import refuse_existing
     from spotfuse.files.describing import describe_offsets
 
-    if named := tapqir_folder(movies or []):
-        folder, movies = named, None
-    elif not (folder or movies or glimpse_folder):
-        folder = Path()
-    options["movie"] = [*(movies or []), *(glimpse_folder or [])]
-    options["exclude"] = parse_numbers(exclude or [], "--exclude")
-    given = {k: v for k, v in options.items() if k in Request.__dataclass_fields__ and v != []}
-    box_parts = (offset_x, offset_y, offset_p)
-    switches = Switches(box_parts, frame_range, use_offtarget, num_channels, use_labels or None)
-    request = configured(Request(**given), folder, switches)
-
-    out = out or (folder or Path()) / "data.nc"
     refuse_existing(out, overwrite)
     if out.suffix.lower() != ".nc":  # which also keeps the output off the inputs
         raise InputError(f"the data file's name must end in .nc: {out}")
-    picture = None if no_picture else picture or out.with_suffix(".png")
     if picture:
         check_picture_path(picture, overwrite)
 
-    extraction = run(request)
+    with progress.shown(not quiet):
+        extraction = run(request)
     for note in extraction.notes:
         typer.echo(f"note: {note}", err=True)
-    data = extraction.data
+    data, tables = extraction.data, tables_beside(extraction.found, out, request, overwrite)
     if picture:
         from spotfuse.extraction.picture import render, write_picture
 
@@ -182,14 +232,17 @@ def extract(
         write_picture(content.result(), picture, overwrite)
     else:
         save(data, out, overwrite)
+    write_tables(tables, overwrite)
     targets, frames = int(data.on_target.sum()), data.frame_numbers
-    if folder:
-        typer.echo(f"{folder / '.tapqir' / 'config.yaml'}: supplied the settings not given here")
-    typer.echo(
+    lines = [
+        *describe(extraction.found, data.channels),
         f"{out}: {targets} on-target and {data.shape[0] - targets} control AOIs "
         f"({int((~data.mask).sum())} excluded, {int((~extraction.kept).sum())} dropped), "
-        f"frames {frames[0]} to {frames[-1]}, channels {', '.join(data.channels)}\n"
-        f"offset: {describe_offsets(data)}"
-    )
-    if picture:
-        typer.echo(f"{picture}: check the AOIs and the offset here")
+        f"frames {frames[0]} to {frames[-1]}, channels {', '.join(data.channels)}",
+        f"offset: {describe_offsets(data)}",
+        *[f"{', '.join(map(str, tables))}: what was found, to edit and pass back"] * bool(tables),
+        *[f"{picture}: check the AOIs and the offset here"] * bool(picture),
+    ]
+    if not quiet:
+        typer.echo("\n".join(lines))
+    return list(tables)

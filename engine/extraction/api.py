@@ -9,6 +9,7 @@ from typing import Any
 
 from spotfuse.data import Dataset
 from spotfuse.errors import InputError
+from spotfuse.extraction.finding.tables import tables_beside, write_tables
 from spotfuse.extraction.pipeline import run
 from spotfuse.extraction.request import Request, Switches, configured, tapqir_folder
 from spotfuse.files.atomic import refuse_existing
@@ -25,6 +26,11 @@ def extract(
     movie: Any,
     aois: Any = None,
     *,
+    targets: Any = None,
+    target_channel: int | str | None = None,
+    target_region: str | Sequence[int] | None = None,
+    beads: Any = None,
+    mapping: Any = None,
     controls: Any = None,
     drift: Any = None,
     offset_box: Sequence[int] | None = None,
@@ -51,9 +57,10 @@ def extract(
     control_labels: Any = None,
     imscroll_axes: str | None = None,
     picture: str | os.PathLike[str] | None = None,
+    tables: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
 ) -> Dataset:
-    """Cut AOIs out of a movie, one frame at a time.
+    """Find or take the AOIs, and cut them out of a movie, one frame at a time.
 
     `movie`, `aois`, `controls` and `drift` each take one value for all channels, or a list with
     one for each. An AOI that leaves the field is dropped, with an `ExtractionWarning`.
@@ -65,8 +72,16 @@ def extract(
         aois: a file from imscroll, ImageJ, TrackMate, ThunderSTORM or Picasso, or a table (CSV,
             DataFrame, dict or array) with the columns x and y and perhaps aoi and on_target. In a
             table x is the column and y the row, from 0.
-        controls: the same, for off-target AOIs.
+        targets: instead, a picture or a movie in which to find them. Controls are then placed too.
+        target_channel: the targets' channel, from 1 or by name, of `targets` or else of `movie`.
+        target_region: their part of a split view: "left", "right", "top", "bottom" or
+            (x, y, width, height).
+        beads: pictures of beads in the targets' channel and then each binder's, or a split view's.
+        mapping: instead, imscroll's mapping file, a table of target_x, target_y, x, y, or a
+            `Mapping`. With neither, the binder's events give it; "none" prevents that.
+        controls: as `aois`, for off-target AOIs.
         drift: an imscroll driftlist, or a table of frame, dx, dy: the displacement at that frame.
+            It is checked against the movie. Without one it is measured; "none" prevents that.
         offset_box: (x, y, size) of a square that gets no light. x, y are its top-left pixel.
         dark_movie: instead, a movie taken with the shutter closed, or one for each camera. If it
             has the movie's size, each pixel gets its own offset and read noise.
@@ -91,11 +106,12 @@ def extract(
         imscroll_axes: "glimpse" or "tiff", the kind of movie on which imscroll's files were made.
             By default the kind of `movie`.
         picture: where to save the check picture, as .png, .pdf or .svg.
-        overwrite: replace the picture if it exists.
+        tables: write what was found as CSV files; "data" gives data_aois.csv and so on.
+        overwrite: replace the picture and the tables if they exist.
     """
     exclude = list(exclude)
     given = dict(locals())  # the arguments, which `Request` names alike
-    del given["picture"], given["overwrite"]
+    del given["picture"], given["tables"], given["overwrite"]
     request = Request(**given)
     if folder := tapqir_folder(movie):
         request = configured(replace(request, movie=None), folder, Switches())
@@ -104,6 +120,8 @@ def extract(
     extraction = run(request)
     for note in extraction.notes:
         warnings.warn(note, ExtractionWarning, stacklevel=2)
+    if tables is not None:
+        write_tables(tables_beside(extraction.found, Path(tables), request, overwrite), overwrite)
     if picture is not None:
         from spotfuse.extraction.picture import render, write_picture
 

@@ -116,7 +116,9 @@ def _read_text(table: Table, required: Sequence[str], optional: Sequence[str]) -
         if re.fullmatch(r"[(\[].+[)\]]", text) or units.microns(text) or units.symbol(text) == "px":
             below, table = rows[count - 1][1], replace(table, rows=dict(rows[count:]))
             break
-    for name in {"track", "frame", "area"}.intersection(table.names):  # of use only if whole
+    for name in {"track", "frame", "area", "mapped"}.intersection(
+        table.names
+    ):  # of use only if whole
         if not all(is_number(text) for _, text in table.cells(name)):
             optional = [other for other in optional if other != name]
     values = table.numbers((*required, *optional))

@@ -9,6 +9,7 @@ import numpy as np
 
 from spotfuse.errors import InputError
 from spotfuse.extraction.frames import Movie
+from spotfuse.extraction.progress import tracked
 from spotfuse.kernels import Offset
 
 KEPT_WEIGHT = 0.995
@@ -184,7 +185,7 @@ def crop_movie(
     side = images.shape[-1]
     columns, rows = np.ascontiguousarray(corners.transpose(2, 1, 0), np.intp)  # (frame, aoi)
     field = np.zeros(movie.shape, np.float32)
-    for index, frame in enumerate(movie.read(frames)):
+    for index, frame in enumerate(tracked(movie.read(frames), len(frames), "cutting out the AOIs")):
         stored = _windows(frame, side)[rows[index], columns[index]].view(frame.dtype)
         pixels = movie.decode(stored).astype(images.dtype, copy=False)
         images[:, index] = pixels.reshape(-1, side, side)

@@ -1,7 +1,7 @@
 """Where the AOIs are."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,8 @@ class Locations:
     on_target: np.ndarray  # (aoi,)
     xy: np.ndarray  # (aoi, channel, 2): column and row, from 0
     picked_at: np.ndarray  # (aoi, channel): the frame at which xy holds, or NaN if not stated
+    lost: np.ndarray  # (aoi,): the number of the first frame without the target, or NaN
+    mapped: np.ndarray  # (aoi,): known to be in the binder's channel already
 
     def joined(self, other: "Locations") -> "Locations":
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
@@ -93,7 +95,7 @@ def read_locations(
         order = np.argsort(key)[np.searchsorted(distinct, keys[0])]
         xy.append(each.xy[order])
         picked_at.append(each.picked_at[order])
-    return Locations(lists[0].numbers, lists[0].on_target, np.hstack(xy), np.hstack(picked_at))
+    return replace(lists[0], xy=np.hstack(xy), picked_at=np.hstack(picked_at))
 
 
 def _read_list(
@@ -114,11 +116,14 @@ def _read_list(
         raise InputError(f"on_target and control in {name} contradict each other")
     if controls and on_target.any():
         raise InputError(f"{name} is given as controls, but marks AOIs as on target")
+    lost = imscroll.whole_numbers(columns.get("lost_at_frame", np.zeros(len(xy))), "frame", name)
     return Locations(
         imscroll.whole_numbers(columns.get("aoi", np.arange(len(xy)) + 1.0), "AOI number", name),
         on_target.astype(bool),
         xy[:, None],
         columns.get("picked_at", np.full(len(xy), np.nan))[:, None],
+        np.where(lost > 0, lost, np.nan),
+        columns.get("mapped", np.zeros(len(xy))) == 1,
     )
 
 

@@ -2,6 +2,7 @@
 
 import io
 import zlib
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,17 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from spotfuse.extraction.cropping import FIELD_FRAMES
+from spotfuse.extraction.finding.targets import Targets
 from spotfuse.extraction.pipeline import Extraction
 from spotfuse.files import atomic_write
 
 TARGET, CONTROL, DARK, DROPPED, EXCLUDED = "#F0B400", "#56B4E9", "#009E73", "#FF3B30", "#E879D0"
+SET_ASIDE = {"": TARGET, "too close": DROPPED, "elongated": EXCLUDED, "aggregate": CONTROL}
+SET_ASIDE |= {"at the edge": DARK, "faint": "0.6"}
 LINES = ("#0072B2", "#D55E00", "#009E73", "#CC79A7")
 MAX_NUMBERED = 60  # more numbers than this would hide the field
 WIDTH, FIELD_WIDTH, FIELD_LEFT, PLOTS_HEIGHT = 12.0, 8.8, 0.75, 3.2  # inches
+SEARCH_HEIGHT = 8.0
 
 
 def render(extraction: Extraction, suffix: str) -> bytes:
@@ -43,7 +48,11 @@ def draw(extraction: Extraction) -> Figure:
         float(np.clip(FIELD_WIDTH * field.shape[0] / field.shape[1], 4.0, 7.5))
         for field in extraction.fields
     ]
-    total = sum(heights) + 1.0 * len(heights) + PLOTS_HEIGHT + 0.5
+    found = extraction.found
+    searched = found.targets or any(channel.mapping.source for channel in found.channels)
+    total = (
+        sum(heights) + 1.0 * len(heights) + PLOTS_HEIGHT + 0.5 + (SEARCH_HEIGHT if searched else 0)
+    )
     figure = Figure((WIDTH, total), dpi=110)
     FigureCanvasAgg(figure)
 
@@ -71,6 +80,11 @@ def draw(extraction: Extraction) -> Figure:
             axes.set(xticks=[], yticks=[])
             axes.set_xlabel(f"{crop.min():.5g} to {crop.max():.5g} counts", fontsize=8)
         top -= height + 1.0
+    if searched:
+        top -= SEARCH_HEIGHT - 1
+        _draw_targets(panel(FIELD_LEFT, top, 7.2, SEARCH_HEIGHT - 1, "Targets"), found.targets)
+        _draw_mapping(panel(8.65, top + 3.95, 3.05, 3.05, "Mapping: each pair's miss"), extraction)
+        _draw_losses(panel(8.65, top, 3.05, 3.0, "Target loss"), extraction)
     corner = (FIELD_LEFT / WIDTH, 1 - 0.1 / total)
     figure.legend(handles=legend, loc="upper left", bbox_to_anchor=corner, ncols=5, frameon=False)
 
@@ -78,22 +92,69 @@ def draw(extraction: Extraction) -> Figure:
     title = f"Offset: {'estimated' if data.offset_estimated else 'mean'} {means}"
     _draw_histogram(panel(FIELD_LEFT, 0.6, 3.1, 2.4, title), extraction)
     _draw_dark_means(panel(4.7, 0.6, 3.1, 2.4, "Offset drift"), extraction)
-    _draw_shifts(panel(8.65, 0.6, 3.05, 2.4, "Stage drift"), extraction)
+    sources = " and ".join(sorted({channel.drift_source for channel in found.channels} - {""}))
+    title = f"Stage drift, from {sources}" if sources else "Stage drift"
+    _draw_shifts(panel(8.65, 0.6, 3.05, 2.4, title), extraction)
     return figure
 
 
-def _draw_field(axes: Axes, extraction: Extraction, channel: int) -> list[Line2D]:
-    """Returns the legend's entries."""
-    data, field = extraction.data, extraction.fields[channel]
+def _show(axes: Axes, field: np.ndarray, corner: Any = (0, 0)) -> None:
     low, middle, high = np.percentile(np.nan_to_num(field[::3, ::3]), [1, 50, 99.8])
     high = max(high, low + 4 * (middle - low))  # outlines need a dark background
     # Coloured here, since matplotlib resamples bytes faster than it maps and resamples floats.
     levels = np.clip(np.nan_to_num((field - low) / (high - low or 1)), 0, 1) * 255
-    axes.imshow(np.repeat(levels.astype(np.uint8)[..., None], 3, -1), interpolation="nearest")
+    (left, top), (height, width) = np.subtract(corner, 0.5), field.shape
+    grey = np.repeat(levels.astype(np.uint8)[..., None], 3, -1)
+    axes.imshow(grey, interpolation="nearest", extent=(left, left + width, top + height, top))
     axes.set_anchor("NW")
     axes.set_autoscale_on(False)
     _label(axes, "x (column)", "y (row)")
-    legend = []
+
+
+def _draw_targets(axes: Axes, targets: Targets | None) -> None:
+    if not targets:
+        _say(axes, "the targets were listed, not found")
+        return
+    _show(axes, targets.picture, targets.corner)
+    for reason, colour in SET_ASIDE.items():
+        if len(xy := targets.xy[targets.set_aside == reason]):
+            label, marker = f"{reason or 'used'} ({len(xy)})", "D" if reason else "o"
+            axes.plot(*xy.T, marker, mfc="none", mec=colour, ms=9, mew=0.8, label=label)
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, fontsize=8, frameon=False)
+
+
+def _draw_mapping(axes: Axes, extraction: Extraction) -> None:
+    for name, channel, colour in zip(
+        extraction.data.channels, extraction.found.channels, cycle(LINES)
+    ):
+        if len((mapping := channel.mapping).pairs):
+            label = f"{name}: {mapping.kind}, {mapping.residual:.2f} rms"
+            axes.plot(*mapping.misses.T, ".", color=colour, ms=4, label=label)
+    if not axes.lines:
+        _say(axes, "no mapping was applied")
+        return
+    reach = max(1.0, *np.abs(axes.axis()))
+    axes.set(xlim=(-reach, reach), ylim=(reach, -reach))
+    _label(axes, "x (pixels)", "y (pixels)")
+    _legend(axes)
+
+
+def _draw_losses(axes: Axes, extraction: Extraction) -> None:
+    if (data := extraction.data).lost is None:
+        _say(axes, "no target was seen to leave")
+        return
+    left = int(data.on_target.sum()) - np.searchsorted(
+        np.sort(data.lost), data.frame_numbers, "right"
+    )
+    axes.step(data.frame_numbers, left, color=LINES[0], where="post")
+    axes.set_ylim(0)
+    _label(axes, "frame", "targets that are left")
+
+
+def _draw_field(axes: Axes, extraction: Extraction, channel: int) -> list[Line2D]:
+    """Returns the legend's entries."""
+    data, legend = extraction.data, []
+    _show(axes, extraction.fields[channel])
 
     def squares(centres: np.ndarray, side: int, colour: str, label: str, width: float) -> None:
         unit = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * side / 2
@@ -164,14 +225,14 @@ def _draw_dark_means(axes: Axes, extraction: Extraction) -> None:
 
 
 def _draw_shifts(axes: Axes, extraction: Extraction) -> None:
-    if not extraction.shifts.any():
+    if not (applied := extraction.found.shifts).any():
         _say(axes, "no drift was applied")
         return
     data, several = extraction.data, len(extraction.data.channels) > 1
     for channel, name in enumerate(data.channels):
         for axis, (label, style) in enumerate([("dx", "-"), ("dy", "--")]):
             colour = LINES[(channel if several else axis) % len(LINES)]
-            shifts = extraction.shifts[:, channel, axis]
+            shifts = applied[:, channel, axis]
             text = f"{label}, {name}" if several else label
             axes.plot(data.frame_numbers, shifts, style, color=colour, lw=1, label=text)
     _label(axes, "frame", "pixels")

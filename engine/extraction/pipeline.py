@@ -1,4 +1,4 @@
-"""From a request to a data set, in one pass over each movie."""
+"""From a request to a data set, a frame at a time."""
 
 import math
 from collections.abc import Sequence
@@ -14,17 +14,18 @@ from spotfuse.errors import InputError
 from spotfuse.extraction.alternation import Channels, find_stride, separate
 from spotfuse.extraction.cropping import FIELD_FRAMES, Box, Crops, crop_movie
 from spotfuse.extraction.darkness import Darkness, check_against_pixels, check_box_is_clear
-from spotfuse.extraction.drift import Drift, read_drift
+from spotfuse.extraction.drift import read_drift
+from spotfuse.extraction.finding.sources import open_targets
+from spotfuse.extraction.finding.survey import Survey, survey
 from spotfuse.extraction.frames import Movie, select_frames
 from spotfuse.extraction.imscroll import UNKNOWN, read_labels
 from spotfuse.extraction.locations import Locations, View, first_at_its_place, read_locations
 from spotfuse.extraction.movies import open_movies
 from spotfuse.extraction.programs import Stated
-from spotfuse.extraction.request import Request, as_list, per_channel
+from spotfuse.extraction.request import Request, as_list, is_off, per_channel
 from spotfuse.extraction.stacks import Layout
 from spotfuse.files.stamps import unbunched
 
-DEFAULT_SIDE = 14
 _POSITION_BYTES = 64  # per image: the target in the field and in its crop, and the crop's corner
 
 
@@ -38,18 +39,18 @@ class Extraction:
     kept: np.ndarray  # (listed AOI,): False where dropped
     centres: np.ndarray  # (listed AOI, channel, 2): where each lies in `fields`
     fields: list[np.ndarray]  # per channel: the mean of the first frames
-    shifts: np.ndarray  # (frame, channel, 2): the drift
+    found: Survey
     box: Box | None
     dark_means: list[np.ndarray]  # per channel or dark movie: the mean of each frame
 
 
 def run(request: Request) -> Extraction:
-    """Everything that can be checked is checked before the first frame is read."""
+    """What needs no pixels is checked before the first frame is read."""
     request.check()
     notes: list[str] = []
     opened = open_movies(request.movie, Layout(request.axes, request.position, request.z_slice))
     chosen = select_frames(opened, request.frame_start, request.frame_end)
-    channels = separate(opened, chosen, request, notes)
+    filmed, channels = open_targets(request, separate(opened, chosen, request, notes))
     movies, positions, frames = channels
     if request.channel_count not in (None, len(movies)):
         raise InputError(f"{request.channel_count} channels were asked for, but got {len(movies)}")
@@ -59,19 +60,15 @@ def run(request: Request) -> Extraction:
 
     views = _views(request, movies, notes)
     listed = _read_lists(request, views, notes)
+    if listed and request.aois is not None:
+        _check_room(request, listed, channels)
+    found = survey(request, channels, views, filmed, listed, notes)
+    listed, origins = found.listed, found.origins
     numbers, added = listed.distinct_numbers()
     if added:
         notes.append(f"the controls reuse on-target AOI numbers, so {added} was added to theirs")
-    if len(unknown := np.setdiff1d(list(request.exclude), numbers)):
-        raise InputError(f"cannot exclude AOI {unknown[0]}: the lists have no such number")
-
-    side = request.side or DEFAULT_SIDE
-    shape = (len(numbers), len(frames), len(movies), side, side)
-    dtype = np.result_type(*(movie.dtype for movie in movies))
-    check_shape(shape)
-    require_memory(math.prod(shape[:3]) * (side**2 * dtype.itemsize + _POSITION_BYTES), "the crops")
-    shifts, origins = _follow_drift([view.drift for view in views], positions, listed)
-    crops = Crops.around(origins[:, None] + shifts, side)
+    shape, dtype = _check_room(request, listed, channels)
+    crops = Crops.around(origins[:, None] + found.shifts, request.crop_side)
     centres = crops.targets[:, :FIELD_FRAMES].mean(1)
     kept = _inside_field(crops, channels, numbers, listed, notes)
     used = kept & ~np.isin(numbers, list(request.exclude))
@@ -99,6 +96,7 @@ def run(request: Request) -> Extraction:
         aoi_numbers=numbers[kept],
         frame_numbers=frames,
         positions=listed.xy[kept],
+        lost=listed.lost[kept] if np.isfinite(listed.lost).any() else None,
         exposures=np.unique(positions[0], return_inverse=True)[1],
         times=times,
         start_time=None if None in starts else np.array(starts),
@@ -119,7 +117,7 @@ def run(request: Request) -> Extraction:
     overlap = check_box_is_clear(box, crops, data.aoi_numbers) if box else []
     notes += check_against_pixels(data, overlap)
     notes = list(dict.fromkeys(notes))  # channels that share a file repeat its notes
-    return Extraction(data, notes, numbers, kept, centres, fields, shifts, box, dark.means)
+    return Extraction(data, notes, numbers, kept, centres, fields, found, box, dark.means)
 
 
 def _channel_names(given: str | Sequence[str] | None, movies: list[Movie]) -> list[str] | None:
@@ -134,7 +132,9 @@ def _channel_names(given: str | Sequence[str] | None, movies: list[Movie]) -> li
 
 def _views(request: Request, movies: list[Movie], notes: list[str]) -> list[View]:
     views = []
-    sources = per_channel(as_list(request.drift), len(movies), "drift lists")
+    sources = per_channel(
+        as_list(None if is_off(request.drift) else request.drift), len(movies), "drift lists"
+    )
     for movie, source in zip(movies, sources, strict=True):
         axes = request.imscroll_axes or movie.kind
         drift = None if source is None else read_drift(source, movie, axes)
@@ -144,29 +144,34 @@ def _views(request: Request, movies: list[Movie], notes: list[str]) -> list[View
     return views
 
 
-def _read_lists(request: Request, views: list[View], notes: list[str]) -> Locations:
-    stated = Stated(request.aoi_unit, request.aoi_origin, request.pixel_size)
-    sources = per_channel(as_list(request.aois), len(views), "AOI lists")
-    listed = read_locations(sources, views, stated, notes)
+def _read_lists(request: Request, views: list[View], notes: list[str]) -> Locations | None:
+    stated, listed = Stated(request.aoi_unit, request.aoi_origin, request.pixel_size), None
+    if request.aois is not None:
+        sources = per_channel(as_list(request.aois), len(views), "AOI lists")
+        listed = read_locations(sources, views, stated, notes)
     if request.controls is None:
         return listed
     sources = per_channel(as_list(request.controls), len(views), "control lists")
     controls = read_locations(sources, views, stated, notes, controls=True)
+    if not listed:
+        return controls
     if len(twice := np.intersect1d(listed.numbers[~listed.on_target], controls.numbers)):
         raise InputError(f"control {twice[0]} is in both the AOI list and the control list")
     return listed.joined(controls)
 
 
-def _follow_drift(
-    drifts: list[Drift | None], positions: np.ndarray, listed: Locations
-) -> tuple[np.ndarray, np.ndarray]:
-    """The drift (frame, channel, 2), and the places (aoi, channel, 2) that it moves."""
-    shifts, origins = np.zeros((*positions.shape, 2)), listed.xy.copy()
-    for channel, drift in enumerate(drifts):
-        if drift:
-            shifts[:, channel] = drift.during(positions[:, channel])
-            origins[:, channel] -= drift.when_picked(listed.picked_at[:, channel])
-    return shifts, origins
+def _check_room(
+    request: Request, listed: Locations, channels: Channels
+) -> tuple[tuple[int, ...], np.dtype]:
+    """The shape and the type of the crops."""
+    if len(unknown := np.setdiff1d(list(request.exclude), listed.distinct_numbers()[0])):
+        raise InputError(f"cannot exclude AOI {unknown[0]}: the lists have no such number")
+    side = request.crop_side
+    shape = (len(listed.numbers), *channels.positions.shape, side, side)
+    dtype = np.result_type(*(movie.dtype for movie in channels.movies))
+    check_shape(shape)
+    require_memory(math.prod(shape[:3]) * (side**2 * dtype.itemsize + _POSITION_BYTES), "the crops")
+    return shape, dtype
 
 
 def _inside_field(

@@ -13,7 +13,7 @@ from spotfuse.extraction.columns import Columns, describe, is_path, read_columns
 from spotfuse.extraction.frames import Movie
 from spotfuse.extraction.libraries import read_as
 
-_OPTIONAL = ("aoi", "on_target", "control", "frame", "track")
+_OPTIONAL = ("aoi", "on_target", "control", "frame", "track", "lost_at_frame", "mapped")
 _IMAGEJ = {"Area", "Mean", "StdDev", "Min", "Max", "XM", "BX", "IntDen", "RawIntDen", "Slice"}
 _THUNDERSTORM = re.compile(r"x \[nm\]|(sigma\d?|uncertainty\w*|bkgstd) \[\w+\]")
 

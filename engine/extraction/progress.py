@@ -1,15 +1,25 @@
 """A bar on the terminal for each pass over a movie."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
-SHOWN = ContextVar("progress is shown", default=False)
+_SHOWN = ContextVar("progress is shown", default=False)
 Item = TypeVar("Item")
 
 
+@contextmanager
+def shown(wanted: bool) -> Iterator[None]:
+    token = _SHOWN.set(wanted)
+    try:
+        yield
+    finally:
+        _SHOWN.reset(token)
+
+
 def tracked(items: Iterable[Item], total: int, label: str) -> Iterable[Item]:
-    if not SHOWN.get():
+    if not _SHOWN.get():
         return items
     from rich.console import Console
     from rich.markup import escape

@@ -15,6 +15,9 @@ from spotfuse.extraction.columns import is_path
 from spotfuse.extraction.imscroll import AXES
 from spotfuse.files.tapqir_config import read_config
 
+DEFAULT_SIDE = 14
+TABLES = ("aois", "controls", "drift", "mapping", "labels", "control_labels")
+MOVIES = ("movie", "targets", "beads", "dark_movie", "gain_map")
 _BOX_DEFAULTS = {"offset-x": 10, "offset-y": 10, "offset-P": 30}
 _LOCAL_DEPTH = 4  # how many trailing parts of a stale path are looked for in the folder
 
@@ -25,6 +28,11 @@ class Request:
 
     movie: Any = None
     aois: Any = None
+    targets: Any = None
+    target_channel: int | str | None = None
+    target_region: str | Sequence[int] | None = None
+    beads: Any = None
+    mapping: Any = None
     controls: Any = None
     drift: Any = None
     offset_box: Sequence[int] | None = None
@@ -57,11 +65,28 @@ class Request:
     def offset_sources(self) -> int:
         return sum(source is not None for source in (self.offset_box, self.dark_movie, self.offset))
 
+    @property
+    def crop_side(self) -> int:
+        return self.side or DEFAULT_SIDE
+
+    def paths(self, *names: str) -> list[Path]:
+        """The files and folders among these arguments."""
+        values = [getattr(self, name) for name in names]
+        listed = [each for v in values for each in (v if isinstance(v, list | tuple) else [v])]
+        return [Path(each) for each in listed if is_path(each)]
+
     def check(self) -> None:
         if self.movie is None:
             raise InputError("name a movie, or a folder that holds Tapqir's config.yaml")
-        if self.aois is None:
-            raise InputError("name the file that lists the AOIs, with --aois")
+        if all(
+            v is None for v in (self.aois, self.targets, self.target_channel, self.target_region)
+        ):
+            raise InputError(
+                "name the targets' picture with --targets, or their channel with --target-channel, "
+                "or the file that lists the AOIs, with --aois"
+            )
+        if self.beads is not None and self.mapping is not None:
+            raise InputError("give --beads or --mapping, not both")
         if self.offset_sources > 1:
             raise InputError("give only one of --offset-box, --dark-movie and --offset")
         for name in (
@@ -97,6 +122,12 @@ def as_list(value: Any) -> list[Any]:
     if isinstance(value, list | tuple) and value and not _is_row(value[0]):
         return list(value)
     return [value]
+
+
+def is_off(value: Any) -> bool:
+    """Whether a drift or a mapping is "none": neither given nor to be measured."""
+    first = value[0] if isinstance(value, list | tuple) and value else value
+    return first is False or (is_path(first) and str(first) == "none")
 
 
 def per_channel(items: list[Any], count: int, what: str) -> list[Any]:

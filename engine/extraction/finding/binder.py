@@ -19,7 +19,9 @@ PROBED_STEPS, _PARTS, _NEAR = 40, 4, 2.0
 DRIFT_SLACK, MAPPING_SLACK, SHIFT_SLACK = 0.4, 1.0, 2.0
 
 
-def confirms(movie: Movie, positions: np.ndarray, xy: np.ndarray, path: np.ndarray, slack: float) -> bool:
+def confirms(
+    movie: Movie, positions: np.ndarray, xy: np.ndarray, path: np.ndarray, slack: float
+) -> bool:
     """Whether a sample of frames leaves no reason to search them all.
 
     That is so if it has no spots, or if throughout it binders sit within `slack` of the targets.
@@ -51,12 +53,12 @@ def check_drift(name: str, path: np.ndarray, track: Track) -> None:
     }
     cause = min(mistakes, key=lambda each: track.distance(mistakes[each]))
     if track.contradicts(mistakes[cause], DRIFT_SLACK):
-        cause = "is it this movie's, and a displacement in pixels?"
+        cause = "it may be another movie's, or hold steps and not displacements"
     (x, y), (dx, dy) = track.path[-1], path[-1] - path[0]
     raise InputError(
         f"{name} does not fit the movie, whose spots move by {x:.1f}, {y:.1f} pixels and not by "
-        f"{dx:.1f}, {dy:.1f} ({track.distance(path):.1f} rms apart): {cause.rstrip('?')}"
-        f"{'?' if '?' in cause else '.'} Without --drift, the drift is measured"
+        f"{dx:.1f}, {dy:.1f} ({track.distance(path):.1f} rms apart): {cause}. "
+        "Without --drift, the drift is measured"
     )
 
 
@@ -75,10 +77,13 @@ def map_events(seen: Sightings, path: np.ndarray, xy: np.ndarray, guess: Mapping
     return Events(mapping, int(sites.recurring.sum()))
 
 
-def disagreement(given: Mapping, found: Mapping) -> tuple[np.ndarray, float]:
-    """The mean shift (2,) from one to the other where events were seen, and the rms of the rest."""
-    moves = found(found.pairs[:, 0]) - given(found.pairs[:, 0])
-    return moves.mean(0), float(np.sqrt(moves.var(0).sum()))
+def _moves(given: Mapping, found: Mapping) -> np.ndarray:
+    return found(found.pairs[:, 0]) - given(found.pairs[:, 0])
+
+
+def distance(given: Mapping, found: Mapping) -> float:
+    """The rms difference of two mappings, where events were seen."""
+    return float(np.sqrt(np.square(_moves(given, found)).sum(1).mean()))
 
 
 def doubt(found: Mapping) -> float:
@@ -89,18 +94,18 @@ def doubt(found: Mapping) -> float:
 def reconcile(given: Mapping, found: Mapping, simultaneous: bool, notes: list[str]) -> Mapping:
     """A given mapping, checked against the events'. Between two recordings the stage may move."""
 
-    def misfit(mapping: Mapping) -> float:
-        shift, rest = disagreement(mapping, found)
-        return float(np.hypot(np.hypot(*shift), rest))
-
-    if len(given.pairs) and misfit(given) > MAPPING_SLACK > misfit(inverse := given.inverse()):
-        notes.append(f"{given.source} maps the binder's channel to the targets', so it was inverted")
+    inverse = given.inverse() if len(given.pairs) else given
+    if distance(given, found) > MAPPING_SLACK > distance(inverse, found):
+        notes.append(
+            f"{given.source} maps the binder's channel to the targets', so it was inverted"
+        )
         given = inverse
-    shift, rest = disagreement(given, found)
+    moves = _moves(given, found)
+    shift, rest = moves.mean(0), np.sqrt(moves.var(0).sum())
     if rest > MAPPING_SLACK + doubt(found) or (simultaneous and np.hypot(*shift) > SHIFT_SLACK):
         raise InputError(
-            f"the mapping from {given.source} does not fit the movie: it misses the binder's events "
-            f"by {misfit(given):.1f} pixels (rms). Leave it out, to map from those events"
+            f"the mapping from {given.source} does not fit the movie: it misses the binder's "
+            f"events by {distance(given, found):.1f} pixels (rms). Leave it out to map from them"
         )
     if np.hypot(*shift) < max(doubt(found), 0.1 * simultaneous):
         return given

@@ -18,9 +18,14 @@ def _mirrored(index: int, length: int) -> int:
 
 
 def _peaks(
-    image: np.ndarray, taps: np.ndarray, ring: np.ndarray, least: np.ndarray, spots: np.ndarray
-) -> int:
-    """Fill rows of `spots` with the maxima of the smoothed image, and return their number.
+    image: np.ndarray,
+    taps: np.ndarray,
+    ring: np.ndarray,
+    least: np.ndarray,
+    spots: np.ndarray,
+    found: np.ndarray,
+) -> None:
+    """Fill rows of `spots` with the maxima of the smoothed image, and `found` with their number.
 
     A maximum must rise by `least` (tile, tile) above its background. That is the median at the
     offsets `ring` (place, 2), which neither a neighbour nor the edge of the lit field moves.
@@ -76,7 +81,7 @@ def _peaks(
             spots[count, X], spots[count, Y], spots[count, BACKGROUND] = j, i, background
             spots[count, PEAK] = 2 * (here[j] - background)  # smoothing halves a spot's peak
             count += 1
-    return count
+    found[0] = count
 
 
 def _fit(image: np.ndarray, spots: np.ndarray, width: float, half: int) -> None:
@@ -127,5 +132,7 @@ def _fit(image: np.ndarray, spots: np.ndarray, width: float, half: int) -> None:
                 spot[MISFIT] = math.sqrt(squares / pixels)
 
 
-peaks = compile_cached(_peaks, "i8(f4[:, ::1], f4[::1], i8[:, ::1], f4[:, ::1], f8[:, ::1])")
+peaks = compile_cached(
+    _peaks, "void(f4[:, ::1], f4[::1], i8[:, ::1], f4[:, ::1], f8[:, ::1], i8[::1])"
+)
 fit = compile_cached(_fit, "void(f4[:, ::1], f8[:, ::1], f8, i8)")

@@ -47,6 +47,10 @@ class Mapping:
         """The pairs' rms distance after mapping, in pixels."""
         return float(np.sqrt(np.square(self.misses).sum(1).mean())) if len(self.pairs) else np.nan
 
+    @property
+    def scale(self) -> float:
+        return float(abs(np.linalg.det(self.coefficients[1:3])) ** 0.5)
+
     def shifted(self, shift: np.ndarray) -> "Mapping":
         coefficients = self.coefficients.copy()
         coefficients[0] += shift
@@ -61,9 +65,9 @@ class Mapping:
         x, y = np.diff(self.pairs, axis=1).mean((0, 1))
         turn = np.degrees(np.arctan2(b + c, a - d) if mirrored else np.arctan2(b - c, a + d))
         return (
-            f"{self.kind} from {len(self.pairs)} pairs in {self.source}: {'mirrored, ' * int(mirrored)}"
-            f"shift {x:.2f}, {y:.2f}, turn {turn:.2f} degrees, scale {abs(a * d - b * c) ** 0.5:.4f}, "
-            f"residual {self.residual:.2f} pixels"
+            f"{self.kind} from {len(self.pairs)} pairs in {self.source}: "
+            f"{'mirrored, ' * int(mirrored)}shift {x:.2f}, {y:.2f}, turn {turn:.2f} degrees, "
+            f"scale {self.scale:.4f}, residual {self.residual:.2f} pixels"
         )
 
 
@@ -84,7 +88,7 @@ def _fit(pairs: np.ndarray, kind: str, weights: np.ndarray) -> Mapping:
 
 
 def fit_mapping(pairs: np.ndarray) -> Mapping:
-    """The kind with the best BIC, each fitted with Cauchy's weights so that odd pairs count less."""
+    """The kind with the best BIC, each fitted with Cauchy's weights against odd pairs."""
     best, count = [], len(pairs)
     for kind, parameters in _PARAMETERS.items():
         if count < _FEWEST_PAIRS[kind]:
@@ -168,7 +172,10 @@ def _local_likenesses(start: np.ndarray, end: np.ndarray) -> list[Mapping]:
             if not len(rows):
                 continue
             at = (origins[rows] - corner @ (1, 1j))[:, None] + turns[rows, columns, None] * arms
-            cells = ((part + 0.5).astype(int).clip(0, n - 1) for part, n in zip((at.real, at.imag), occupied.shape, strict=True))
+            cells = (
+                (part + 0.5).astype(int).clip(0, n - 1)
+                for part, n in zip((at.real, at.imag), occupied.shape, strict=True)
+            )
             hits = occupied[tuple(cells)].sum(1)
             turn, origin = turns[rows, columns][hits.argmax()], origins[rows][hits.argmax()]
             matrix = np.array([[turn.real, turn.imag], [-mirror * turn.imag, mirror * turn.real]])
@@ -192,8 +199,7 @@ def match(start: np.ndarray, end: np.ndarray, guess: Mapping | None = None) -> M
     for first in starts():
         if mapping := _grow(first, start, tree):
             score = surprise(mapping, start, tree, _PARAMETERS[mapping.kind] // 2)
-            scale = abs(np.linalg.det(mapping.coefficients[1:3])) ** 0.5
-            if score > needed and SCALES[0] < scale < SCALES[1]:
+            if score > needed and SCALES[0] < mapping.scale < SCALES[1]:
                 best, needed = mapping, 1.5 * score  # a later start must be plainly better
                 if len(mapping.pairs) > min(len(start), len(end)) / 2:
                     break

@@ -37,7 +37,7 @@ def _graininess(image: np.ndarray, noise: np.ndarray, side: int) -> float:
 def noise_map(image: np.ndarray, width: float) -> np.ndarray:
     """(tile, tile): the sd of independent pixels that would be as noisy at a spot's scale."""
     noise = _pixel_noise(image)
-    # A picture that was smoothed or resampled is grainy already between neighbours. Crowding is not.
+    # Smoothing or resampling shows already between neighbours, while crowding does not.
     top, left = (max(length // 2 - 64, 0) // TILE for length in image.shape)
     middle = image[top * TILE :, left * TILE :][:128, :128]
     if _graininess(middle, noise[top:, left:], 2) > 1.25:
@@ -46,7 +46,7 @@ def noise_map(image: np.ndarray, width: float) -> np.ndarray:
 
 
 def skewed(threshold: float, image: np.ndarray, width: float) -> float:
-    """What a matched filter passes as rarely as a normal passes `threshold`. Few photons skew it."""
+    """What a matched filter passes as rarely as a normal passes `threshold`. Dim light skews it."""
     step = max(1, int(math.sqrt(image.size / _SAMPLE)))
     middle, before, after = slice(1, -1, step), slice(0, -2, step), slice(2, None, step)
     around = sum(image[middle, each] + image[each, middle] for each in (before, after)) / 4
@@ -70,7 +70,7 @@ def _stripes(mean: np.ndarray) -> np.ndarray:
 
 
 def fixed_pattern(mean: np.ndarray) -> np.ndarray:
-    """What the chip adds to a mean of frames: stripes, and pixels that stand alone as no spot can."""
+    """What the chip adds to a mean of frames: stripes, and pixels too sharp to be a spot."""
     pattern = _stripes(mean) + _stripes(mean.T)[:, None]
     mean = mean - pattern
     padded = np.pad(mean, 2, "reflect")

@@ -12,15 +12,17 @@ from spotfuse.extraction import imscroll
 from spotfuse.extraction.alternation import Channels
 from spotfuse.extraction.columns import describe, is_path, read_columns
 from spotfuse.extraction.finding.mapping import Mapping, fit_mapping, match
-from spotfuse.extraction.finding.spots import is_empty, learn_width, means
+from spotfuse.extraction.finding.spots import is_empty, learn_width, means, sight
+from spotfuse.extraction.finding.stage import Track, follow
+from spotfuse.extraction.finding.targets import Targets, locate_targets
 from spotfuse.extraction.frames import Movie
 from spotfuse.extraction.matlab import is_mat, read_matrix
 from spotfuse.extraction.movies import open_movies
-from spotfuse.extraction.stacks import Layout, choose
 from spotfuse.extraction.request import Request
+from spotfuse.extraction.stacks import Layout, choose
 
 PAIR_COLUMNS = ("target_x", "target_y", "x", "y")
-WORST_RESIDUAL = 1.0  # pixels
+WORST_RESIDUAL, _MARGIN = 1.0, 8.0  # pixels
 _BEAD_FRAMES, _PICTURE_FRAMES = 20, 256  # the most that are used
 
 
@@ -43,17 +45,18 @@ def open_pictures(source: Any, what: str, layout: Layout | None = None) -> list[
 
 def cut(movie: Movie, region: Any) -> tuple[Movie, np.ndarray]:
     """A half by its name, or (x, y, width, height), as a movie; and its corner (2,)."""
+    if region is None:
+        return movie, np.zeros(2, int)
     height, width = movie.shape
     halves = {
-        None: (0, 0, width, height),
         "left": (0, 0, width // 2, height),
         "right": (width // 2, 0, width - width // 2, height),
         "top": (0, 0, width, height // 2),
         "bottom": (0, height // 2, width, height - height // 2),
     }
     try:
-        parts = halves.get(region) or region.split(",") if isinstance(region, str | None) else region
-        x, y, w, h = map(int, parts)
+        parts = region.split(",") if isinstance(region, str) else region
+        x, y, w, h = map(int, halves.get(str(region), parts))
     except (TypeError, ValueError):
         raise InputError(
             f"the targets' region is left, right, top, bottom or X,Y,WIDTH,HEIGHT, not {region!r}"
@@ -78,9 +81,12 @@ class Filmed(NamedTuple):
     positions: np.ndarray  # (frame,)
     throughout: bool  # one for each frame of the binder
 
-    @property
-    def box(self) -> np.ndarray:
-        return np.array([self.corner, self.corner + self.movie.shape[::-1]])
+    def search(self) -> tuple[Targets, Track | None]:
+        """The targets, and their drift if they were filmed throughout."""
+        track = follow(sight(self.movie, self.positions), len(self.positions))
+        track = track._replace(path=track.path * track.moves)
+        targets = locate_targets(self.movie, self.positions, track.path, self.corner)
+        return targets, track if self.throughout else None
 
 
 def _channel(movies: list[Movie], wanted: int | str | None) -> int:
@@ -91,13 +97,21 @@ def _channel(movies: list[Movie], wanted: int | str | None) -> int:
     return choose(number, len(movies), movies[0].name, what, "--target-channel")
 
 
+def open_channel(
+    source: Any, channel: int | str | None, what: str, layout: Layout | None = None
+) -> Movie:
+    movies = open_pictures(source, what, layout)
+    return movies[_channel(movies, channel)]
+
+
 def open_targets(request: Request, channels: Channels) -> tuple[Filmed | None, Channels]:
     """The targets' channel if there is one, and the binders'. A movie's only channel is both."""
     movies, positions, numbers = channels
     if request.targets is not None:
         layout = Layout(request.axes, request.position, request.z_slice)
-        opened = open_pictures(request.targets, "the targets' picture", layout)
-        movie = opened[_channel(opened, request.target_channel)]
+        movie = open_channel(
+            request.targets, request.target_channel, "the targets' picture", layout
+        )
         throughout = movie.count == movies[0].count
         at = positions[:, 0] if throughout else np.arange(min(movie.count, _PICTURE_FRAMES))
     elif request.target_channel is not None or request.target_region is not None:
@@ -110,11 +124,6 @@ def open_targets(request: Request, channels: Channels) -> tuple[Filmed | None, C
     return Filmed(*cut(movie, request.target_region), at, throughout and len(at) > 1), channels
 
 
-def within(xy: np.ndarray, box: np.ndarray) -> np.ndarray:
-    """`box` is (2, 2): the lowest x and y, then the highest."""
-    return ((xy >= box[0]) & (xy <= box[1])).all(-1)
-
-
 def _beads_in(picture: np.ndarray, name: str) -> np.ndarray:
     spots = learn_width([picture])[1]
     if len(spots.xy) < 3 or is_empty(spots, picture.size):
@@ -122,10 +131,10 @@ def _beads_in(picture: np.ndarray, name: str) -> np.ndarray:
     return spots.xy[np.argsort(-spots.snr)]
 
 
-def map_beads(source: Any, channels: int, box: np.ndarray | None) -> list[Mapping]:
+def map_beads(source: Any, channels: int, targets: np.ndarray | None) -> list[Mapping]:
     """From pictures of the targets' channel and then the binders', or one of a split view.
 
-    There, `box` holds the targets' part. One mapping may serve every channel.
+    There, the `targets` (target, 2) show which part is theirs. One mapping may serve every channel.
     """
     movies = open_pictures(source, "the bead picture")
     name = " and ".join(dict.fromkeys(movie.name for movie in movies))
@@ -142,13 +151,10 @@ def map_beads(source: Any, channels: int, box: np.ndarray | None) -> list[Mappin
         _beads_in(picture, f"picture {number} of {name}" if len(pictures) > 1 else name)
         for number, picture in enumerate(pictures, 1)
     )
-    if box is not None:
-        inside = within(first, box)
-        # Two frames of a split view are not two channels.
-        if not others or (0.3 < inside.mean() < 0.7 and _same_places(first, others[0])):
-            others = [first[~inside]]
-        first = first[inside]
-    if not others or not len(others[0]):
+    if not others and targets is not None and len(targets):
+        inside = ((first > targets.min(0) - _MARGIN) & (first < targets.max(0) + _MARGIN)).all(1)
+        first, others = first[inside], [first[~inside]]
+    if not others or len(others[0]) < max(3, len(first) / 4):
         raise InputError(
             f"{name} shows one channel: give the targets' and then the binder's, "
             "or --target-region for a split view"
@@ -164,10 +170,6 @@ def map_beads(source: Any, channels: int, box: np.ndarray | None) -> list[Mappin
     return found
 
 
-def _same_places(first: np.ndarray, second: np.ndarray) -> bool:
-    return bool(np.median(abs(first[:50, None] - second).sum(-1).min(1)) < 0.5)
-
-
 def _checked(mapping: Mapping, name: str) -> Mapping:
     if mapping.residual > WORST_RESIDUAL:
         raise InputError(
@@ -180,7 +182,7 @@ def _checked(mapping: Mapping, name: str) -> Mapping:
 def read_mapping(source: Any, imscroll_axes: str | None) -> Mapping:
     """imscroll's file, or a table of places in both channels. Either is fitted afresh."""
     if isinstance(source, Mapping):
-        return source
+        return replace(source, source=source.source or "the given mapping")
     name = describe(source, "mapping")
     if is_path(source) and not Path(source).is_file():
         raise InputError(f"{source}: no such file")
@@ -192,7 +194,9 @@ def read_mapping(source: Any, imscroll_axes: str | None) -> Mapping:
         elif table.shape[1] == 12:  # the columns of an AOI list, for each field
             places = table[:, [2, 3, 8, 9]]
         else:
-            raise InputError(f"the mapping in {name} has the shape {table.shape}, unlike imscroll's")
+            raise InputError(
+                f"the mapping in {name} has the shape {table.shape}, unlike imscroll's"
+            )
         if not np.isfinite(places).all():
             raise InputError(f"the mapping in {name} holds NaN or infinity")
         places = imscroll.to_column_row(places.reshape(-1, 2) - 1, imscroll_axes, path)

@@ -47,7 +47,9 @@ def find_spots(picture: np.ndarray, width: float, threshold: float = SURE) -> Sp
         noise, threshold = noise_map(image, width), skewed(threshold, image, width)
         found = np.zeros((image.size // 16, len(k.COLUMNS)))
         least = (0.9 * threshold / (2 * gain) * noise).astype(np.float32)
-        found = found[: k.peaks(image, (taps / taps.sum()).astype(np.float32), ring, least, found)]
+        count = np.zeros(1, np.int64)
+        k.peaks(image, (taps / taps.sum()).astype(np.float32), ring, least, found, count)
+        found = found[: count[0]]
         found[:, k.NOISE] = noise[tuple(found[:, [k.Y, k.X]].T.astype(int) // TILE)]
         k.fit(image, found, width, half)
     signal, scatter = gain * found[:, k.PEAK], found[:, [k.NOISE, k.MISFIT]].max(1)

@@ -37,6 +37,10 @@ class Track(NamedTuple):
         """The rms difference from another path, whatever their origins."""
         return float(np.sqrt((self.path - other).var(0).sum()))
 
+    def travelled(self) -> "Track":
+        """With the distance from the start in place of x."""
+        return self._replace(path=np.hypot(*self.path.T)[:, None] * (1, 0))
+
     def contradicts(self, other: np.ndarray, allowed: float) -> bool:
         return self.distance(other) > allowed + 2 * self.error
 
@@ -85,7 +89,10 @@ def _rough_path(seen: Sightings) -> np.ndarray:
             if np.hypot(*(shift - before)) > CREEP:  # each step lies before the jump, or after it
                 for step in range(start - length, min(start + length, steps)):
                     one = seen.xy[bounds[step] : bounds[step + 1]]
-                    hits = [np.append(mass, 0)[tree.query(one - s, 1, 0, 2, 1)[1]].sum() for s in (before, shift)]
+                    hits = [
+                        np.append(mass, 0)[tree.query(one - s, 1, 0, 2, 1)[1]].sum()
+                        for s in (before, shift)
+                    ]
                     jumps.append((step, hits[1] > hits[0], before, shift))
         shifts.append(shift)
         if len(xy):
@@ -143,7 +150,9 @@ class _LeastSquares:
     def improve(self, path: np.ndarray) -> np.ndarray:
         still = self.seen.xy - path[self.seen.step]
         residual = still - group_means(self.groups, still, self.weights)[self.groups]
-        pull = np.stack([np.bincount(self.seen.step, self.weights * r, len(path)) for r in residual.T], -1)
+        pull = np.stack(
+            [np.bincount(self.seen.step, self.weights * r, len(path)) for r in residual.T], -1
+        )
         steady = np.linspace(path[0], path[-1], len(path))
         self.walk = _likeliest_walk(path - steady + pull / self.by_step[:, None], self.by_step)
         steps = [self.solve(pull[:, i] - self.stiffness(np.diff(path[:, i]))) for i in (0, 1)]
@@ -167,19 +176,24 @@ def _stuck(seen: Sightings, still: np.ndarray, events: np.ndarray, wobble: float
     return (spread < limit)[events] / (variance * usual * (1 + misses / (8 * usual)))
 
 
-def follow(seen: Sightings, frames: int) -> Track:
+def follow(
+    seen: Sightings, frames: int, known: tuple[np.ndarray, np.ndarray] | None = None
+) -> Track:
+    """`known` is a rough path (frame, 2), and the targets' places (target, 2) at its zero."""
     nothing = Track(np.zeros((frames, 2)), np.inf)
     if len(seen.times) < 2 or len(seen.step) < max(len(seen.times) / 2, 4):
         return nothing
-    path = _rough_path(seen)
+    path = seen.at_steps(known[0]) if known else _rough_path(seen)
     for number, wobble in enumerate((0.3, 0.15, _WOBBLE, _WOBBLE)):
         still = seen.xy - path[seen.step]
         if number < 2:
             events = link(seen, still)
-        sites = find_sites(seen, still, events, 2 * (np.median(seen.error) + wobble))
+        reach = 2 * (np.median(seen.error) + wobble)
+        sites = find_sites(seen, still, events, reach)
         # An event alone tells only the steps within it. A site ties distant frames together.
+        tied = sites.recurring | (known is not None and KDTree(known[1]).query(sites.xy)[0] < reach)
         own = len(sites.xy) + np.arange(len(sites.of_event))
-        groups = np.where(sites.recurring[sites.of_event], sites.of_event, own)[events]
+        groups = np.where(tied[sites.of_event], sites.of_event, own)[events]
         weights = _stuck(seen, still, events, wobble)
         used = (weights > 0) & (np.bincount(groups)[groups] > 1)
         if used.sum() < max(len(seen.times) / 2, 4):

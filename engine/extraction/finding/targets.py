@@ -1,4 +1,4 @@
-"""The targets in their own picture or movie: where they are, which to set aside, when they leave."""
+"""The targets in their own channel: where they are, which to set aside, when they leave."""
 
 import math
 from typing import NamedTuple
@@ -8,7 +8,15 @@ from scipy.ndimage import shift as shifted
 from scipy.spatial import KDTree
 
 from spotfuse.errors import InputError
-from spotfuse.extraction.finding.spots import SURE, Spots, is_empty, learn_width, means, typical, without_pattern
+from spotfuse.extraction.finding.spots import (
+    SURE,
+    Spots,
+    is_empty,
+    learn_width,
+    means,
+    typical,
+    without_pattern,
+)
 from spotfuse.extraction.frames import Movie
 from spotfuse.extraction.progress import tracked
 
@@ -23,8 +31,10 @@ class Targets(NamedTuple):
 
     xy: np.ndarray  # (spot, 2)
     set_aside: np.ndarray  # (spot,): why it is not used, or ""
-    width: float
+    lost: np.ndarray  # (spot,): the number of the first frame without it, or NaN
+    width: float  # a spot's sd
     picture: np.ndarray  # the mean of the first frames, rid of drift
+    corner: np.ndarray  # (2,): where that lies in the frame
 
     def aside(self, rows: np.ndarray, reason: str) -> "Targets":
         return self._replace(set_aside=np.where(rows & self.usable, reason, self.set_aside))
@@ -66,7 +76,9 @@ def _outlying(values: np.ndarray, errors: np.ndarray | float, least: float) -> n
     return values > np.maximum(np.clip(3 * np.median(abs(values)), least, 2 * least), 4.5 * errors)
 
 
-def locate_targets(movie: Movie, positions: np.ndarray, path: np.ndarray) -> Targets:
+def locate_targets(
+    movie: Movie, positions: np.ndarray, path: np.ndarray, corner: np.ndarray
+) -> Targets:
     """`path` (frame, 2) is the drift at these frames."""
     picture, width, spots = _best_picture(without_pattern(movie, positions), positions, path)
     if is_empty(spots, picture.size):
@@ -83,7 +95,9 @@ def locate_targets(movie: Movie, positions: np.ndarray, path: np.ndarray) -> Tar
     lean = complex(typical(spots.stretch.real, spots), typical(spots.stretch.imag, spots))
     pairs = tree.query_pairs(APART * width, output_type="ndarray")
     inside = np.minimum(xy, np.subtract(picture.shape[::-1], 1) - xy).min(1)
-    targets = Targets(xy, np.full(len(xy), ""), width, picture)
+    targets = Targets(
+        xy + corner, np.full(len(xy), ""), np.full(len(xy), np.nan), width, picture, corner
+    )
     for reason, rows in {
         "faint": faint,
         "at the edge": inside < 2 * width,
@@ -92,6 +106,8 @@ def locate_targets(movie: Movie, positions: np.ndarray, path: np.ndarray) -> Tar
         "aggregate": _outlying(size, 2 / spots.snr, 0.5) | _outlying(brightness, 0, 1.0),
     }.items():
         targets = targets.aside(rows, reason)
+    if not targets.usable.any():
+        raise InputError(f"no target in {movie.name} is of use: {targets.tally()}")
     return targets
 
 
@@ -131,9 +147,8 @@ def _last_step(trace: np.ndarray) -> float:
 
 
 def time_losses(
-    movie: Movie, positions: np.ndarray, path: np.ndarray, xy: np.ndarray, width: float
+    movie: Movie, positions: np.ndarray, path: np.ndarray, targets: Targets
 ) -> np.ndarray:
     """(target,): the index of the first of these frames without it, or NaN if it stayed."""
-    if len(positions) < 2:
-        return np.full(len(xy), np.nan)
-    return np.array([_last_step(trace) for trace in _traces(movie, positions, path, xy, width)])
+    traces = _traces(movie, positions, path, targets.xy - targets.corner, targets.width)
+    return np.array([_last_step(trace) for trace in traces])
