@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import io
 import json
+import re
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, redirect_stdout
 from itertools import count
@@ -19,6 +20,7 @@ from spotfuse.version import __version__
 
 RECORD = ".analyse.json"  # for each step, a digest of its inputs and of each file that it wrote
 _READ_WHOLE = 1 << 24  # bytes; a larger file is known by its size and the time of its last change
+_TABLE = re.compile(r"data_(aois|set_aside|drift|mapping)(_\d+)?\.csv")
 _OURS = (".nc", ".png", ".csv", ".html", ".json", ".lock")  # never part of a movie's folder
 
 
@@ -82,14 +84,11 @@ class _Steps:
                 path.write_text(json.dumps(self.done, indent=1))
 
 
-def _keep_edits(tables: dict[Path, str]) -> None:
-    for path, stamp in tables.items():
-        if _stamp(path) not in (stamp, ""):
-            names = (path.with_suffix(f".edited-{number}.csv") for number in count(1))
-            path.rename(copy := next(name for name in names if not name.exists()))
-            echo(
-                f"note: {path} was edited but not passed back, and is kept as {copy.name}", err=True
-            )
+def _keep_edited(tables: list[Path]) -> None:
+    for path in tables:
+        names = (path.with_suffix(f".edited-{number}.csv") for number in count(1))
+        path.rename(copy := next(name for name in names if not name.exists()))
+        echo(f"note: {path} was edited but not passed back, and is kept as {copy.name}", err=True)
 
 
 def analyse(
@@ -115,11 +114,14 @@ def analyse(
 
     def extracting() -> list[Path]:
         given = {path.resolve() for path in request.paths(*TABLES)}
-        old = {p: s for p, s in steps.written("extract").items() if p.match("data_*.csv")}
-        old = {p: s for p, s in old.items() if p.parent == out and p.resolve() not in given}
-        _keep_edits(old)
+        old = {
+            p
+            for p in out.iterdir()
+            if ours and _TABLE.fullmatch(p.name) and p.resolve() not in given
+        }
+        _keep_edited([path for path in old if _stamp(path) != steps.written("extract").get(path)])
         tables = write_extraction(request, data, picture, ours, quiet)
-        for path in old.keys() - tables:
+        for path in old - {*tables}:
             path.unlink(missing_ok=True)
         return [data, picture, *tables]
 

@@ -28,11 +28,6 @@ class Request:
 
     movie: Any = None
     aois: Any = None
-    targets: Any = None
-    target_channel: int | str | None = None
-    target_region: str | Sequence[int] | None = None
-    beads: Any = None
-    mapping: Any = None
     controls: Any = None
     drift: Any = None
     offset_box: Sequence[int] | None = None
@@ -58,6 +53,11 @@ class Request:
     labels: Any = None
     control_labels: Any = None
     imscroll_axes: str | None = None
+    targets: Any = None
+    target_channel: int | str | None = None
+    target_region: str | Sequence[int] | None = None
+    beads: Any = None
+    mapping: Any = None
     channel_count: int | None = None
     priors: dict[str, float] | None = None
 

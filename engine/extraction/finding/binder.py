@@ -51,9 +51,8 @@ def check_drift(name: str, path: np.ndarray, track: Track) -> None:
         "the sign of its x is wrong": path * (-1, 1),
         "the sign of its y is wrong": path * (1, -1),
     }
-    cause = min(mistakes, key=lambda each: track.distance(mistakes[each]))
-    if track.contradicts(mistakes[cause], DRIFT_SLACK):
-        cause = "it may be another movie's, or hold steps and not displacements"
+    causes = (why for why, mended in mistakes.items() if not track.contradicts(mended, DRIFT_SLACK))
+    cause = next(causes, "it may be another movie's, or hold steps and not displacements")
     (x, y), (dx, dy) = track.path[-1], path[-1] - path[0]
     raise InputError(
         f"{name} does not fit the movie, whose spots move by {x:.1f}, {y:.1f} pixels and not by "

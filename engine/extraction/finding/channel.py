@@ -51,19 +51,27 @@ class Channel:
         return xy - resampled(self.shifts, self.positions + 1, np.nan_to_num(picked_at))
 
     def take_list(self, listed: Locations, column: int) -> None:
-        self.xy = (self.origins(listed, column) + self.shifts[0])[listed.on_target]
+        xy = (self.origins(listed, column) + self.shifts[0])[listed.on_target]
+        self.xy = xy[abs(xy).max(1) < 4 * max(self.view.movie.shape)]
 
     def is_confirmed(self) -> bool:
         slack, movie = STILL if self.listed else STILL / 2, self.view.movie
         return binder.confirms(movie, self.positions, self.mapping(self.xy), self.path, slack)
 
-    def search(self) -> None:
-        self.seen = sight(self.view.movie, self.positions)
+    def search(self, elsewhere: np.ndarray | None) -> None:
+        """`elsewhere` (2, 2) holds the corners of the targets' part of a split view."""
+        self.seen = seen = sight(self.view.movie, self.positions)
+        if elsewhere is not None:
+            self.seen = seen.take(((seen.xy < elsewhere[0]) | (seen.xy > elsewhere[1])).any(1))
         self.track = follow(self.seen, len(self.positions))
 
-    def follow_targets(self, track: Track) -> None:
+    def _carried(self, track: Track, mapping: Mapping) -> np.ndarray:
+        """The targets' drift, as this channel sees it."""
         middle = self.xy.mean(0)
-        path = self.mapping(middle + track.path) - self.mapping(middle)
+        return mapping(middle + track.path) - mapping(middle)
+
+    def follow_targets(self, track: Track) -> None:
+        path = self._carried(track, self.mapping)
         if self.view.drift and self.mapping.source:
             binder.check_drift(self.view.drift.name, self.path, track._replace(path=path))
         elif self.wants_drift and self.drift_source != BINDER:
@@ -81,17 +89,16 @@ class Channel:
         if track.error > 3 * PRECISE and len(track.path) > 1:
             notes.append(f"too few molecules stay in {self.view.movie.name} to show its drift well")
 
-    def _events(self) -> binder.Events:
+    def _events(self, of_targets: Track | None) -> binder.Events:
         assert self.seen and self.track
         events = binder.map_events(self.seen, self.path, self.xy, self.mapping)
-        if self.drift_source == TARGETS and not self.mapping.source:
+        if of_targets and self.drift_source == TARGETS:
             # Their view may be turned or mirrored, and then so is their drift.
             if not events.mapping:
                 events = binder.map_events(self.seen, self.track.path, self.xy, self.mapping)
             if events.mapping:
-                middle, mapping = self.xy.mean(0), events.mapping
-                path = mapping(middle + self.path) - mapping(middle)
-                return binder.map_events(self.seen, path, self.xy, mapping)
+                path = self._carried(of_targets, events.mapping)
+                return binder.map_events(self.seen, path, self.xy, events.mapping)
         elif self.drift_source == BINDER and events.mapping:
             # Knowing the targets ties together events that are too few to stand out as sites.
             track = follow(self.seen, len(self.path), (self.path, events.mapping(self.xy)))
@@ -99,12 +106,12 @@ class Channel:
             return binder.map_events(self.seen, self.path, self.xy, events.mapping)
         return events
 
-    def map_to_events(self, simultaneous: bool, notes: list[str]) -> None:
+    def map_to_events(self, of_targets: Track | None, notes: list[str]) -> None:
         """Find the mapping from the binder's events, or check the given one against them."""
-        (found, recurring), name = self._events(), self.view.movie.name
+        (found, recurring), name = self._events(of_targets), self.view.movie.name
         if self.mapping.source:
             if found:
-                self.mapping = binder.reconcile(self.mapping, found, simultaneous, notes)
+                self.mapping = binder.reconcile(self.mapping, found, bool(of_targets), notes)
         elif found and self.listed:
             off = binder.distance(self.mapping, found)
             if off > binder.doubt(found) + (LIST_SLACK if self.measured is None else STILL):

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy.ndimage import median_filter, uniform_filter
 
 TILE = 16  # pixels along the side of one entry of a noise map
@@ -20,7 +21,7 @@ def _pixel_noise(image: np.ndarray) -> np.ndarray:
         rough = np.add.reduceat(rough, starts, axis) / np.expand_dims(counts, 1 - axis)
     noise = uniform_filter(rough, 3) * math.sqrt(math.pi / 8)
     noise = np.pad(noise, (0, 1), "edge")  # for an odd last row or column
-    return np.maximum(noise, 1e-5 * np.abs(image[::4, ::4]).max() + 1e-30)  # float32's own noise
+    return np.maximum(noise, 1e-5 * np.abs(image[::4, ::4]).max() + 1e-12)  # float32's own noise
 
 
 def _graininess(image: np.ndarray, noise: np.ndarray, side: int) -> float:
@@ -77,7 +78,7 @@ def fixed_pattern(mean: np.ndarray) -> np.ndarray:
     beside = (padded[1:-3, 2:-2] + padded[3:-1, 2:-2] + padded[2:-2, 1:-3] + padded[2:-2, 3:-1]) / 4
     noise = _pixel_noise(mean)[np.ix_(*(np.arange(length) // TILE for length in mean.shape))]
     index = np.nonzero(mean - beside > 4 * noise)
-    background = np.median(np.lib.stride_tricks.sliding_window_view(padded, (5, 5))[index], (1, 2))
+    background = np.median(sliding_window_view(padded, (5, 5))[index].reshape(-1, 25), 1)
     excess = (mean - beside)[index]
     pattern[index] += excess * (excess > 6 * (beside[index] - background))  # a spot has up to 4
     return pattern

@@ -81,6 +81,10 @@ class Filmed(NamedTuple):
     positions: np.ndarray  # (frame,)
     throughout: bool  # one for each frame of the binder
 
+    @property
+    def box(self) -> np.ndarray:
+        return np.array([self.corner, self.corner + self.movie.shape[::-1]]) - 0.5
+
     def search(self) -> tuple[Targets, Track | None]:
         """The targets, and their drift if they were filmed throughout."""
         track = follow(sight(self.movie, self.positions), len(self.positions))

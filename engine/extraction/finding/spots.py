@@ -93,7 +93,7 @@ def learn_width(pictures: Sequence[np.ndarray]) -> tuple[float, Spots]:
         # A Gaussian whose variance is r times the template's has the size 2 (r - 1) / (r + 1).
         width = float(np.clip(width * math.sqrt((2 + size) / (2 - size)), *WIDTHS))
         spots = _pooled(pictures, width)
-    return width, spots
+    return width, spots.take(np.full(len(spots.xy), width < WIDTHS[1]))  # else uneven light
 
 
 def means(movie: Movie, positions: np.ndarray, length: int) -> Iterator[np.ndarray]:

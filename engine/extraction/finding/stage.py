@@ -69,7 +69,7 @@ def _vote(known: KDTree, mass: np.ndarray, xy: np.ndarray, steps: int) -> np.nda
             shift = near @ shifts / max(near.sum(), 1e-30)
         # A jump takes along much of what was there, which a chance likeness does not.
         matched = counts[np.unique(pairs["i"][np.hypot(*(shifts - shift).T) < 1])].sum()
-        if np.hypot(*shift) < CREEP or matched > max(0.3 * len(xy), 2.5 * steps):
+        if np.hypot(*shift) < CREEP or matched > max(0.3 * len(xy), 1.5 * steps):
             return shift
     return np.zeros(2)
 
@@ -170,10 +170,22 @@ def _stuck(seen: Sightings, still: np.ndarray, events: np.ndarray, wobble: float
     centres = group_means(events, still, 1 / variance)
     misses = np.square(still - centres[events]).sum(1) / (2 * variance)  # 1 on average, if stuck
     spread = np.bincount(events, misses) / np.maximum(counts - 1, 1)
-    long = counts >= min(6, counts.max())
-    usual = max(1.0, np.quantile(spread[long], 0.2))  # the stuck may be few
+    long = counts[events] >= min(6, counts.max())
+    usual = max(1.0, np.quantile(spread[events[long]], 0.1))  # the stuck may be few
     limit = usual * (2 + 5 / np.sqrt(counts))
     return (spread < limit)[events] / (variance * usual * (1 + misses / (8 * usual)))
+
+
+def _left_behind(seen: Sightings, path: np.ndarray) -> Sightings | None:
+    """Molecules that stay while the path moves on, if they are enough to be the stuck ones."""
+    if np.ptp(path, axis=0).max() < 1:
+        return None
+    events = link(seen, seen.xy)
+    first, last = (np.unique(each, return_index=True)[1] for each in (events, events[::-1]))
+    own, common = (np.hypot(*(xy[::-1][last] - xy[first]).T) for xy in (seen.xy, path[seen.step]))
+    judged = (common > 1 + 6 * np.median(seen.error))[events]
+    stay = judged & (own < 0.4 * common)[events]
+    return seen.take(stay) if stay.sum() > max(3 * len(path), 0.1 * judged.sum()) else None
 
 
 def follow(
@@ -184,6 +196,8 @@ def follow(
     if len(seen.times) < 2 or len(seen.step) < max(len(seen.times) / 2, 4):
         return nothing
     path = seen.at_steps(known[0]) if known else _rough_path(seen)
+    if not known and (stuck := _left_behind(seen, path)):  # a slow crowd won the vote
+        path = _rough_path(stuck)
     for number, wobble in enumerate((0.3, 0.15, _WOBBLE, _WOBBLE)):
         still = seen.xy - path[seen.step]
         if number < 2:

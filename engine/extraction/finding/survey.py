@@ -52,12 +52,13 @@ def survey(
     if targets or (listed and not listed.mapped.any()):
         _take_given_mappings(request, channels)
 
-    track = _settle_drift(request, channels, track, notes)
+    split = filmed.box if filmed and request.target_region is not None else None
+    track = _settle_drift(request, channels, track, split, notes)
     for column, channel in enumerate(channels):
         if listed and not targets:  # the drift says more of where they were picked
             channel.take_list(listed, column)
         if channel.seen and not is_off(request.mapping):
-            channel.map_to_events(track is not None, notes)
+            channel.map_to_events(track, notes)
         if track:
             channel.follow_targets(track)
 
@@ -87,7 +88,11 @@ def _take_given_mappings(request: Request, channels: list[Channel]) -> None:
 
 
 def _settle_drift(
-    request: Request, channels: list[Channel], track: Track | None, notes: list[str]
+    request: Request,
+    channels: list[Channel],
+    track: Track | None,
+    elsewhere: np.ndarray | None,
+    notes: list[str],
 ) -> Track | None:
     """Search the channels that leave a doubt. Returns the targets' track, if it is theirs too."""
     for channel in channels:
@@ -98,7 +103,7 @@ def _settle_drift(
         has_drift = track or channel.listed or not channel.wants_drift
         has_mapping = channel.mapping.source or channel.listed or is_off(request.mapping)
         if not (has_drift and has_mapping and channel.is_confirmed()):
-            channel.search()
+            channel.search(elsewhere)
     if not (tracks := [channel.track for channel in channels if channel.track]):
         return track
     best = min(tracks, key=lambda each: each.error)
