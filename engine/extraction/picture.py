@@ -82,7 +82,7 @@ def draw(extraction: Extraction) -> Figure:
         top -= height + 1.0
     if searched:
         top -= SEARCH_HEIGHT - 1
-        _draw_targets(panel(FIELD_LEFT, top, 7.2, SEARCH_HEIGHT - 1, "Targets"), found.targets)
+        _draw_targets(panel(FIELD_LEFT, top, 7.2, SEARCH_HEIGHT - 1, ""), found.targets)
         _draw_mapping(panel(8.65, top + 3.95, 3.05, 3.05, "Mapping: each pair's miss"), extraction)
         _draw_losses(panel(8.65, top, 3.05, 3.0, "Target loss"), extraction)
     corner = (FIELD_LEFT / WIDTH, 1 - 0.1 / total)
@@ -118,9 +118,9 @@ def _draw_targets(axes: Axes, targets: Targets | None) -> None:
     _show(axes, targets.picture, targets.corner)
     for reason, colour in SET_ASIDE.items():
         if len(xy := targets.xy[targets.set_aside == reason]):
-            label, marker = f"{reason or 'used'} ({len(xy)})", "D" if reason else "o"
+            label, marker = f"{reason or 'targets'} ({len(xy)})", "D" if reason else "o"
             axes.plot(*xy.T, marker, mfc="none", mec=colour, ms=9, mew=0.8, label=label)
-    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, fontsize=8, frameon=False)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, fontsize=9, frameon=False)
 
 
 def _draw_mapping(axes: Axes, extraction: Extraction) -> None:

@@ -17,6 +17,7 @@ PROBED_STEPS, _PARTS, _NEAR = 40, 4, 2.0
 # In pixels rms: by how much a drift table may be off, and a mapping but for its shift; and how far
 # a channel may have shifted since it was mapped.
 DRIFT_SLACK, MAPPING_SLACK, SHIFT_SLACK = 0.4, 1.0, 2.0
+FAR = 25.0  # pixels beyond which events may be those of another part of a split view
 
 
 def confirms(
@@ -101,7 +102,8 @@ def reconcile(given: Mapping, found: Mapping, simultaneous: bool, notes: list[st
         given = inverse
     moves = _moves(given, found)
     shift, rest = moves.mean(0), np.sqrt(moves.var(0).sum())
-    if rest > MAPPING_SLACK + doubt(found) or (simultaneous and np.hypot(*shift) > SHIFT_SLACK):
+    allowed = SHIFT_SLACK if simultaneous else FAR
+    if rest > MAPPING_SLACK + doubt(found) or np.hypot(*shift) > allowed:
         raise InputError(
             f"the mapping from {given.source} does not fit the movie: it misses the binder's "
             f"events by {distance(given, found):.1f} pixels (rms). Leave it out to map from them"

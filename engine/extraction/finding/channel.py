@@ -24,6 +24,7 @@ class Channel:
     positions: np.ndarray  # (frame,): where its frames lie in its movie
     listed: bool  # the targets come from the user's list, and were not found
     wants_drift: bool  # to be measured: none was given, and it was not turned off
+    split: np.ndarray | None  # (2, 2): the corners of the targets' part of a split view
     xy: np.ndarray = field(init=False)  # (target, 2): in the first frame, before mapping
     mapping: Mapping = field(
         default_factory=Mapping.affine
@@ -58,11 +59,10 @@ class Channel:
         slack, movie = STILL if self.listed else STILL / 2, self.view.movie
         return binder.confirms(movie, self.positions, self.mapping(self.xy), self.path, slack)
 
-    def search(self, elsewhere: np.ndarray | None) -> None:
-        """`elsewhere` (2, 2) holds the corners of the targets' part of a split view."""
+    def search(self) -> None:
         self.seen = seen = sight(self.view.movie, self.positions)
-        if elsewhere is not None:
-            self.seen = seen.take(((seen.xy < elsewhere[0]) | (seen.xy > elsewhere[1])).any(1))
+        if self.split is not None:
+            self.seen = seen.take(((seen.xy < self.split[0]) | (seen.xy > self.split[1])).any(1))
         self.track = follow(self.seen, len(self.positions))
 
     def _carried(self, track: Track, mapping: Mapping) -> np.ndarray:
@@ -77,10 +77,13 @@ class Channel:
         elif self.wants_drift and self.drift_source != BINDER:
             self.measured, self.drift_source = path, TARGETS
 
-    def follow_binder(self, track: Track, rival: Track | None, notes: list[str]) -> None:
-        """`rival` is the targets' track, which is usually the better."""
+    def follow_binder(self, best: Track, rival: Track | None, notes: list[str]) -> None:
+        """`best` is of all binders' channels, and `rival` the targets', which is usually better."""
+        if not self.track:
+            return
         if self.view.drift:
-            binder.check_drift(self.view.drift.name, self.path, track)
+            binder.check_drift(self.view.drift.name, self.path, self.track)
+        track = self.track if self.track.error < PRECISE else best
         if not self.wants_drift or (rival and rival.error < max(track.error, PRECISE)):
             return
         if self.listed and not (track.moves and track.distance(0 * track.path) > STILL):
@@ -114,7 +117,12 @@ class Channel:
                 self.mapping = binder.reconcile(self.mapping, found, bool(of_targets), notes)
         elif found and self.listed:
             off = binder.distance(self.mapping, found)
-            if off > binder.doubt(found) + (LIST_SLACK if self.measured is None else STILL):
+            if off > binder.FAR:
+                notes.append(
+                    f"the events in {name} do not gather on the listed targets, but show their "
+                    f"pattern {off:.0f} pixels away ({found}); is the list of this channel?"
+                )
+            elif off > binder.doubt(found) + (LIST_SLACK if self.measured is None else STILL):
                 self.mapping = found
                 notes.append(
                     f"the binder's events in {name} lie {off:.1f} pixels from the listed targets, "
@@ -122,6 +130,11 @@ class Channel:
                 )
         elif found:
             self.mapping = found
+        elif self.split is not None:
+            raise InputError(
+                f"no mapping fits: the events in the rest of {name} do not show the targets' "
+                "pattern, so this split view needs --beads or --mapping"
+            )
         elif not self.listed and recurring >= max(_MANY_SITES, len(self.xy) / 4):
             raise InputError(
                 f"no mapping fits: the binder returns to {recurring} places in {name}, but they "

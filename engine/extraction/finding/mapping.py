@@ -185,22 +185,25 @@ def _local_likenesses(start: np.ndarray, end: np.ndarray) -> list[Mapping]:
 
 
 def match(start: np.ndarray, end: np.ndarray, guess: Mapping | None = None) -> Mapping | None:
-    """The mapping that lays more of `start` on `end` than chance could. Best points go first."""
+    """The mapping that lays more of `start` on `end` than chance could. Best points go first.
+
+    One near the guess wins, since a split view may show the same pattern twice.
+    """
     if min(len(start), len(end)) < 3:
         return None
-
-    def starts() -> Iterator[Mapping]:
-        yield guess or Mapping.affine()
-        yield _commonest_shift(start[:_MOST_POINTS], end[:_MOST_POINTS])
-        yield from _local_likenesses(start[:_MOST_POINTS], end[:_MOST_POINTS])
-
     tree, needed = KDTree(end), np.log(1e5 * len(start) * len(end))  # it allows for the search
-    best = None
-    for first in starts():
-        if mapping := _grow(first, start, tree):
-            score = surprise(mapping, start, tree, _PARAMETERS[mapping.kind] // 2)
-            if score > needed and SCALES[0] < mapping.scale < SCALES[1]:
-                best, needed = mapping, 1.5 * score  # a later start must be plainly better
-                if len(mapping.pairs) > min(len(start), len(end)) / 2:
-                    break
-    return best
+
+    def score(mapping: Mapping) -> float:
+        fitted = _PARAMETERS[mapping.kind] // 2
+        return surprise(mapping, start, tree, fitted) * (SCALES[0] < mapping.scale < SCALES[1])
+
+    def starts() -> Iterator[list[Mapping]]:
+        yield [guess or Mapping.affine()]
+        few = start[:_MOST_POINTS], end[:_MOST_POINTS]
+        yield [_commonest_shift(*few), *_local_likenesses(*few)]
+
+    for group in starts():
+        grown = [mapping for each in group if (mapping := _grow(each, start, tree))]
+        if grown and score(best := max(grown, key=score)) > needed:
+            return best
+    return None

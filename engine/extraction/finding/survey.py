@@ -8,7 +8,7 @@ from scipy.spatial import KDTree
 
 from spotfuse.errors import InputError
 from spotfuse.extraction.alternation import Channels
-from spotfuse.extraction.finding.channel import PRECISE, Channel
+from spotfuse.extraction.finding.channel import Channel
 from spotfuse.extraction.finding.controls import choose_controls
 from spotfuse.extraction.finding.sources import Filmed, map_beads, read_mapping
 from spotfuse.extraction.finding.stage import Track
@@ -39,8 +39,9 @@ def survey(
     notes: list[str],
 ) -> Survey:
     """`listed` is what the user gave: AOIs, or controls for the targets that are to be found."""
+    split = filmed.box if filmed and request.target_region is not None else None
     channels = [
-        Channel(view, positions, not filmed, not (view.drift or is_off(request.drift)))
+        Channel(view, positions, not filmed, not (view.drift or is_off(request.drift)), split)
         for view, positions in zip(views, frames.positions.T, strict=True)
     ]
     targets, track = filmed.search() if filmed else (None, None)
@@ -52,8 +53,7 @@ def survey(
     if targets or (listed and not listed.mapped.any()):
         _take_given_mappings(request, channels)
 
-    split = filmed.box if filmed and request.target_region is not None else None
-    track = _settle_drift(request, channels, track, split, notes)
+    track = _settle_drift(request, channels, track, notes)
     for column, channel in enumerate(channels):
         if listed and not targets:  # the drift says more of where they were picked
             channel.take_list(listed, column)
@@ -88,11 +88,7 @@ def _take_given_mappings(request: Request, channels: list[Channel]) -> None:
 
 
 def _settle_drift(
-    request: Request,
-    channels: list[Channel],
-    track: Track | None,
-    elsewhere: np.ndarray | None,
-    notes: list[str],
+    request: Request, channels: list[Channel], track: Track | None, notes: list[str]
 ) -> Track | None:
     """Search the channels that leave a doubt. Returns the targets' track, if it is theirs too."""
     for channel in channels:
@@ -103,7 +99,7 @@ def _settle_drift(
         has_drift = track or channel.listed or not channel.wants_drift
         has_mapping = channel.mapping.source or channel.listed or is_off(request.mapping)
         if not (has_drift and has_mapping and channel.is_confirmed()):
-            channel.search(elsewhere)
+            channel.search()
     if not (tracks := [channel.track for channel in channels if channel.track]):
         return track
     best = min(tracks, key=lambda each: each.error)
@@ -112,8 +108,7 @@ def _settle_drift(
         notes.append("the targets do not move with the binder, so they were not filmed together")
         track = None
     for channel in channels:
-        if own := channel.track:
-            channel.follow_binder(own if own.error < PRECISE else best, track, notes)
+        channel.follow_binder(best, track, notes)
     return track
 
 

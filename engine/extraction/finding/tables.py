@@ -67,7 +67,8 @@ def describe(found: Survey, names: tuple[str, ...]) -> list[str]:
             lines.append(f"mapping{whose}: {channel.mapping}")
         if channel.measured is not None:
             reach = np.hypot(*channel.measured.T).max()
-            lines.append(f"drift{whose}: up to {reach:.2f} pixels, from {channel.drift_source}")
+            amount = f"up to {reach:.2f} pixels" if reach else "none that stands out of the noise"
+            lines.append(f"drift{whose}, from {channel.drift_source}: {amount}")
     if lost := np.isfinite(found.listed.lost).sum():
         lines.append(f"target loss: {lost} of {found.listed.on_target.sum()} bleached or left")
     return lines

@@ -47,6 +47,15 @@ def test_a_split_view(beads):
     assert_right(extract(movie, target_region="left", beads=beads), (128, 0))
 
 
+def test_a_list_is_not_drawn_to_the_other_half_of_a_split_view():
+    listed = np.add(FILM.places, (128, 0))
+    movie = np.concatenate([FILM.target_movie, FILM.movie[:, 0]], -1)
+    np.testing.assert_array_equal(extract(movie, listed).positions[:, 0], listed)
+    movie[..., 128:] = filmed([], 100, size=128)
+    with pytest.warns(ExtractionWarning, match="show their pattern 12. pixels away"):
+        np.testing.assert_array_equal(extract(movie, listed).positions[:, 0], listed)
+
+
 def test_the_tables_pass_back(tmp_path):
     film = small(target_loss=0.004)
     first = extract(film.movie, targets=film.target_movie, frame_start=3, tables=tmp_path / "data")
@@ -97,7 +106,7 @@ def test_a_given_mapping_is_checked_against_the_events():
     seen = optics.in_target_view(FILM.scene, FILM.places)
     given = {"movie": FILM.movie, "targets": FILM.target_movie}
     with pytest.raises(InputError, match=r"does not fit the movie: it misses .* by 6\.0 pixels"):
-        extract(**given, mapping=np.c_[seen, FILM.places + (6, 0)])
+        extract(**given, mapping=np.c_[seen, np.add(FILM.places, (6, 0))])
     with pytest.warns(ExtractionWarning, match="inverted"):
         assert_right(extract(**given, beads=FILM.beads[::-1]))
     with pytest.warns(ExtractionWarning, match="so the AOIs were moved there"):  # the stage moved
