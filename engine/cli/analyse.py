@@ -143,7 +143,8 @@ def analyse(
         start = fitting["start"] and [_stamp(fitting["start"] / name) for name in ("", result.name)]
         settings = {name: fitting[name] for name in fitting if name not in ("cuda", "memory")}
         steps.run("fit", (_stamp(data, whole=True), settings, start), fitting_data)
-        steps.run("kinetics", (_stamp(result), rates), timing)
+        files = [result, out / "rejected.csv", *(v for v in rates.values() if isinstance(v, Path))]
+        steps.run("kinetics", ([*map(_stamp, files)], rates), timing)
     if not quiet:
         echo(f"Open {out / 'report.html'}, and check the AOIs in {picture}")
 
