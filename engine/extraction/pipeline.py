@@ -15,8 +15,8 @@ from spotfuse.extraction.alternation import Channels, find_stride, separate
 from spotfuse.extraction.cropping import FIELD_FRAMES, Box, Crops, crop_movie
 from spotfuse.extraction.darkness import Darkness, check_against_pixels, check_box_is_clear
 from spotfuse.extraction.drift import read_drift
+from spotfuse.extraction.finding.placement import Placement, place_aois
 from spotfuse.extraction.finding.sources import open_targets
-from spotfuse.extraction.finding.survey import Survey, survey
 from spotfuse.extraction.frames import Movie, select_frames
 from spotfuse.extraction.imscroll import UNKNOWN, read_labels
 from spotfuse.extraction.locations import Locations, View, first_at_its_place, read_locations
@@ -39,7 +39,7 @@ class Extraction:
     kept: np.ndarray  # (listed AOI,): False where dropped
     centres: np.ndarray  # (listed AOI, channel, 2): where each lies in `fields`
     fields: list[np.ndarray]  # per channel: the mean of the first frames
-    found: Survey
+    found: Placement
     box: Box | None
     dark_means: list[np.ndarray]  # per channel or dark movie: the mean of each frame
 
@@ -62,7 +62,7 @@ def run(request: Request) -> Extraction:
     listed = _read_lists(request, views, notes)
     if listed and request.aois is not None:
         _check_room(request, listed, channels)
-    found = survey(request, channels, views, filmed, listed, notes)
+    found = place_aois(request, channels, views, filmed, listed, notes)
     listed, origins = found.listed, found.origins
     numbers, added = listed.distinct_numbers()
     if added:

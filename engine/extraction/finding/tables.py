@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from spotfuse.extraction.finding.placement import Placement
 from spotfuse.extraction.finding.sources import PAIR_COLUMNS
-from spotfuse.extraction.finding.survey import Survey
 from spotfuse.extraction.request import TABLES, Request
 from spotfuse.files import write_csv
 from spotfuse.files.atomic import refuse_existing
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 
-def _columns(found: Survey) -> dict[str, dict[str, Any]]:
+def _columns(found: Placement) -> dict[str, dict[str, Any]]:
     tables, listed = {}, found.listed
     for c, channel in enumerate(found.channels):
         number = f"_{c + 1}" * (len(found.channels) > 1)
@@ -41,7 +41,7 @@ def _columns(found: Survey) -> dict[str, dict[str, Any]]:
 
 
 def tables_beside(
-    found: Survey, data: Path, request: Request, overwrite: bool
+    found: Placement, data: Path, request: Request, overwrite: bool
 ) -> dict[Path, "DataFrame"]:
     """By their paths, such as data_aois.csv. One that would replace an input is left out."""
     from pandas import DataFrame
@@ -59,7 +59,7 @@ def write_tables(tables: dict[Path, "DataFrame"], overwrite: bool) -> None:
         write_csv(table, path, overwrite)
 
 
-def describe(found: Survey, names: tuple[str, ...]) -> list[str]:
+def describe(found: Placement, names: tuple[str, ...]) -> list[str]:
     lines = [f"targets: {found.targets.tally()}"] if found.targets else []
     for name, channel in zip(names, found.channels, strict=True):
         whose = f" of {name}" * (len(names) > 1)

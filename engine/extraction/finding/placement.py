@@ -17,7 +17,7 @@ from spotfuse.extraction.locations import Locations, View
 from spotfuse.extraction.request import Request, as_list, is_off, per_channel
 
 
-class Survey(NamedTuple):
+class Placement(NamedTuple):
     listed: Locations
     origins: np.ndarray  # (aoi, channel, 2): where the AOIs are when the shift is zero
     channels: list[Channel]
@@ -30,14 +30,14 @@ class Survey(NamedTuple):
         return np.stack([channel.shifts for channel in self.channels], 1)
 
 
-def survey(
+def place_aois(
     request: Request,
     frames: Channels,
     views: list[View],
     filmed: Filmed | None,
     listed: Locations | None,
     notes: list[str],
-) -> Survey:
+) -> Placement:
     """`listed` is what the user gave: AOIs, or controls for the targets that are to be found."""
     split = filmed.box if filmed and request.target_region is not None else None
     channels = [
@@ -116,7 +116,7 @@ def _origins(listed: Locations, channels: list[Channel]) -> np.ndarray:
     return np.stack([channel.origins(listed, c) for c, channel in enumerate(channels)], 1)
 
 
-def _from_list(listed: Locations, targets: Targets | None, channels: list[Channel]) -> Survey:
+def _from_list(listed: Locations, targets: Targets | None, channels: list[Channel]) -> Placement:
     """With targets, the mapping is theirs, and the list is already in the binder's channel."""
     origins = _origins(listed, channels)
     mapped = [] if targets else [c for c, each in enumerate(channels) if each.mapping.source]
@@ -129,14 +129,14 @@ def _from_list(listed: Locations, targets: Targets | None, channels: list[Channe
         unstated = listed.on_target & ~listed.mapped  # a table of ours says so itself
         lost = np.where(unstated, np.append(targets.lost, np.nan)[nearest], listed.lost)
         listed = replace(listed, lost=lost)
-    return Survey(
+    return Placement(
         replace(listed, xy=origins) if mapped else listed, origins, channels, targets, bool(mapped)
     )
 
 
 def _from_targets(
     targets: Targets, controls: Locations | None, channels: list[Channel], side: int
-) -> Survey:
+) -> Placement:
     """The targets whose crops stay in every field, and then their controls."""
     shifts = np.stack([channel.shifts for channel in channels], 1)
     sizes = np.array([channel.view.movie.shape[::-1] for channel in channels])
@@ -160,4 +160,4 @@ def _from_targets(
     listed = Locations(numbers, numbers <= count, origins(xy), picked_at, lost, numbers > 0)
     if controls:
         listed = listed.joined(replace(controls, xy=_origins(controls, channels)))
-    return Survey(listed, listed.xy, channels, targets, True)
+    return Placement(listed, listed.xy, channels, targets, True)
