@@ -30,7 +30,8 @@ from spotfuse.results.summary import classification
 SCENES = ("drifting", "misaligned")
 # what is given beside the binder's movie -> the most that the MCC may lose
 WAYS = {"target movie, beads": 0.005, "target movie": 0.02, "target picture": 0.02}
-GRADIENTS, SEGMENTS = (5000, 7500, 10000, 15000), (5, 10, 20)  # Picasso is given its best
+GRADIENTS, SEGMENTS = (5000, 10000), (10, 20)  # Picasso is given the best of these
+CAMERA = {"Baseline": 500, "Sensitivity": 1, "Gain": 25, "Qe": 1, "Pixelsize": 130}
 
 
 def timed(job: Callable[[], Any]) -> tuple[Any, float]:
@@ -38,30 +39,25 @@ def timed(job: Callable[[], Any]) -> tuple[Any, float]:
     return job(), time.perf_counter() - start
 
 
-def ours(film: Film) -> tuple[np.ndarray, np.ndarray]:
-    """The two public steps, each of which searches the whole movie."""
-    targets = extraction.find_targets(film.target_movie)
-    return targets.xy[targets.usable], extraction.find_drift(film.target_movie)[:, 1:]
+def ours(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    targets = extraction.find_targets(path)
+    return targets.xy[targets.usable], targets.drift
 
 
-def picassos(film: Film, gradient: int, segment: int, threaded: bool) -> tuple[np.ndarray, ...]:
+def picassos(path: Path, gradient: int, segment: int, threaded: bool) -> tuple[np.ndarray, ...]:
     """Localise and undrift. Only the scoring gathers the localisations into targets."""
-    from picasso import localize, postprocess
+    from picasso import io, localize, postprocess
 
-    frames, height, width = film.target_movie.shape
+    movie, info = io.load_movie(str(path))
+    search = {"Min. Net Gradient": gradient, "Box Size": 7}
     locs, info = localize.localize(
-        film.target_movie,
-        camera_info={
-            "Baseline": 500,
-            "Sensitivity": 1,
-            "Gain": film.scene.gain,
-            "Qe": 1,
-            "Pixelsize": 130,
-        },
-        identification_parameters={"Min. Net Gradient": gradient, "Box Size": 7},
-        movie_info=[{"Frames": frames, "Height": height, "Width": width, "Pixelsize": 130}],
+        movie,
+        camera_info=CAMERA,
+        identification_parameters=search,
+        movie_info=info,
         threaded=threaded,
     )
+    movie.close()
     drift, locs = postprocess.undrift(locs, info, segment, display=False)
     return locs[["x", "y"]].to_numpy() + drift.to_numpy()[0], (drift - drift.iloc[0]).to_numpy()
 
@@ -80,6 +76,16 @@ def gathered(sightings: np.ndarray, frames: int) -> np.ndarray:
 def in_target_view(film: Film, xy: np.ndarray, drift: np.ndarray) -> dict[str, float]:
     true = optics.in_target_view(film.scene, film.places[film.on_target, None] + film.drift)
     return compare(xy[:, None] + drift, true) | {"drift": rms(drift - (true[0] - true[0, 0]))}
+
+
+def score(film: Film, path: Path, settings: Any = None, threaded: bool = False) -> dict[str, Any]:
+    """Of Picasso with these settings, or else of spotfuse."""
+    (xy, drift), seconds = timed(
+        lambda: picassos(path, *settings, threaded) if settings else ours(path)
+    )
+    return in_target_view(film, gathered(xy, len(drift)) if settings else xy, drift) | {
+        "time": seconds
+    }
 
 
 class Analyse(Study):
@@ -146,23 +152,15 @@ class Analyse(Study):
         for name in SCENES:
             lines, best = [], None
             for film in self.films(name):
-
-                def score(
-                    settings: tuple[int, int], threaded: bool = False, film: Film = film
-                ) -> dict[str, float]:
-                    (xy, drift), seconds = timed(lambda: picassos(film, *settings, threaded))
-                    return in_target_view(film, gathered(xy, len(drift)), drift) | {"time": seconds}
-
-                if best is None:  # which also compiles both programs' kernels
-                    trials = {each: score(each) for each in product(GRADIENTS, SEGMENTS)}
-                    best = max(
-                        trials, key=lambda each: (trials[each]["found"], -trials[each]["drift"])
-                    )
-                    ours(film)
-                theirs = min(score(best), score(best, True), key=lambda each: each["time"])
-                found, seconds = timed(lambda film=film: ours(film))
-                lines.append(in_target_view(film, *found) | {"who": "spotfuse", "time": seconds})
-                lines.append(theirs | {"who": "Picasso"})
+                with tempfile.TemporaryDirectory() as folder:
+                    tifffile.imwrite(path := Path(folder, "targets.tif"), film.target_movie)
+                    if best is None:  # which also compiles both programs' kernels
+                        trials = {s: score(film, path, s) for s in product(GRADIENTS, SEGMENTS)}
+                        best = min(trials, key=lambda s: (-trials[s]["found"], trials[s]["drift"]))
+                        ours(path)
+                    theirs = (score(film, path, best, threaded) for threaded in (False, True))
+                    lines.append(score(film, path) | {"who": "spotfuse"})
+                    lines.append(min(theirs, key=lambda each: each["time"]) | {"who": "Picasso"})
             means = pd.DataFrame(lines).groupby("who", sort=False).mean()
             us, them = means.loc["spotfuse"], means.loc["Picasso"]
             errors = ["false", "position", "drift"]

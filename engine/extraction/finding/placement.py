@@ -63,7 +63,7 @@ def place_aois(
             channel.follow_targets(track)
 
     if filmed and targets and track:
-        steps = time_losses(filmed.movie, filmed.positions, track.path, targets)
+        steps = time_losses(filmed.movie, filmed.positions, targets)
         lost = np.append(frames.numbers, np.nan)[np.nan_to_num(steps, nan=-1).astype(int)]
         targets = targets._replace(lost=lost)
     if targets and request.aois is None:

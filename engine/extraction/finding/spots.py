@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -11,6 +13,7 @@ import numpy as np
 from spotfuse.extraction.finding.noise import TILE, fixed_pattern, noise_map, skewed
 from spotfuse.extraction.frames import Movie
 from spotfuse.extraction.progress import tracked
+from spotfuse.kernels.blocks import kernel_threads
 
 # Signal to noise. Pure noise passes the first in one of ten pictures of 256 x 256 pixels. Sightings
 # may be false more often, since only those that recur are used.
@@ -18,7 +21,7 @@ SURE, LIKELY, CLEAR = 5.0, 4.2, 8.0
 WIDTHS = (0.55, 5.0)  # of a spot, as an sd in pixels
 SMALLEST_FIELD = 8
 _RING = 4.5 * np.exp(2j * np.pi * np.arange(12) / 12)  # in widths: where a spot's light has ended
-_LONGEST_MEAN, _PATTERN_FRAMES = 16, 32  # frames
+_LONGEST_MEAN, _PATTERN_FRAMES, _BATCH = 16, 32, 8  # frames
 
 
 class Spots(NamedTuple):
@@ -34,24 +37,31 @@ class Spots(NamedTuple):
         return Spots(*(column[rows] for column in self))
 
 
-def find_spots(picture: np.ndarray, width: float, threshold: float = SURE) -> Spots:
+def find_spots(pictures: Sequence[np.ndarray], width: float, snr: float = SURE) -> list[Spots]:
+    """The pictures are alike, so the noise is measured in one of them."""
+    one = np.asarray(pictures[len(pictures) // 2], np.float32)
+    if min(one.shape) < SMALLEST_FIELD:
+        return [Spots(np.empty((0, 2)), *np.empty((len(Spots._fields) - 1, 0)))] * len(pictures)
+    search = partial(_search, width, noise_map(one, width), skewed(snr, one, width))
+    if (threads := min(kernel_threads(), len(pictures))) == 1:
+        return list(map(search, pictures))
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(search, pictures))
+
+
+def _search(width: float, noise: np.ndarray, threshold: float, picture: np.ndarray) -> Spots:
     from spotfuse.extraction.finding import kernels as k
 
-    image = np.array(picture, np.float32, order="C")
-    half = math.ceil(3 * width)
+    image, half = np.array(picture, np.float32, order="C"), math.ceil(3 * width)
     taps = np.exp(-0.5 * (np.arange(-half, half + 1) / width) ** 2)
     ring = np.rint(width * np.c_[_RING.real, _RING.imag]).astype(np.int64)
     gain = math.sqrt(math.pi) * width  # a spot's snr is its peak times this, over a pixel's noise
-    found = np.zeros((0, len(k.COLUMNS)))
-    if min(image.shape) >= SMALLEST_FIELD:
-        noise, threshold = noise_map(image, width), skewed(threshold, image, width)
-        found = np.zeros((image.size // 16, len(k.COLUMNS)))
-        least = (0.9 * threshold / (2 * gain) * noise).astype(np.float32)
-        count = np.zeros(1, np.int64)
-        k.peaks(image, (taps / taps.sum()).astype(np.float32), ring, least, found, count)
-        found = found[: count[0]]
-        found[:, k.NOISE] = noise[tuple(found[:, [k.Y, k.X]].T.astype(int) // TILE)]
-        k.fit(image, found, width, half)
+    found, count = np.zeros((image.size // 32, len(k.COLUMNS))), np.zeros(1, np.int64)
+    least = (0.9 * threshold / (2 * gain) * noise).astype(np.float32)
+    k.peaks(image, (taps / taps.sum()).astype(np.float32), ring, least, found, count)
+    found = found[: count[0]]
+    found[:, k.NOISE] = noise[tuple(found[:, [k.Y, k.X]].T.astype(int) // TILE)]
+    k.fit(image, found, width, half)
     signal, scatter = gain * found[:, k.PEAK], found[:, [k.NOISE, k.MISFIT]].max(1)
     # A hot pixel or a cosmic ray explains more by itself than a spot does.
     kept = (signal > threshold * scatter) & (signal > found[:, k.SPIKE])
@@ -69,7 +79,7 @@ def find_spots(picture: np.ndarray, width: float, threshold: float = SURE) -> Sp
 
 
 def _pooled(pictures: Sequence[np.ndarray], width: float) -> Spots:
-    found = [find_spots(picture, width) for picture in pictures]
+    found = [find_spots([picture], width)[0] for picture in pictures]
     return Spots(*map(np.concatenate, zip(*found, strict=True)))
 
 
@@ -169,11 +179,15 @@ def sight(movie: Movie, positions: np.ndarray, most_steps: int | None = None) ->
     if most_steps and len(runs) > most_steps:
         runs = [runs[i] for i in np.linspace(0, len(runs) - 1, most_steps).astype(int)]
     pictures = means(movie, positions[np.concatenate(runs)], length)
-    xy, errors = [], []
-    for picture in tracked(pictures, len(runs), f"finding spots in {movie.name}"):
-        spots = find_spots(picture, width, LIKELY)
-        xy.append(spots.xy)
-        errors.append(spots.error)
+    stream, xy, errors = (
+        iter(tracked(pictures, len(runs), f"finding spots in {movie.name}")),
+        [],
+        [],
+    )
+    while batch := list(islice(stream, _BATCH)):
+        for spots in find_spots(batch, width, LIKELY):
+            xy.append(spots.xy)
+            errors.append(spots.error)
     steps = np.repeat(np.arange(len(runs)), list(map(len, xy)))
     times = np.array([run.mean() for run in runs])
     return Sightings(steps, np.concatenate(xy), np.concatenate(errors), times, width)

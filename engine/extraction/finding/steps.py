@@ -22,9 +22,7 @@ def find_targets(movie: Any, channel: int | str | None = None, region: Any = Non
     targets, track = filmed.search()
     if not track:
         return targets
-    return targets._replace(
-        lost=1 + time_losses(filmed.movie, filmed.positions, track.path, targets)
-    )
+    return targets._replace(lost=1 + time_losses(filmed.movie, filmed.positions, targets))
 
 
 def place_controls(targets: Targets, side: int = DEFAULT_SIDE) -> np.ndarray:

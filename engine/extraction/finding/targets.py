@@ -35,6 +35,7 @@ class Targets(NamedTuple):
     width: float  # a spot's sd
     picture: np.ndarray  # the mean of the first frames, rid of drift
     corner: np.ndarray  # (2,): where that lies in the frame
+    drift: np.ndarray  # (frame, 2): their displacement since the first frame
 
     def aside(self, rows: np.ndarray, reason: str) -> "Targets":
         return self._replace(set_aside=np.where(rows & self.usable, reason, self.set_aside))
@@ -96,7 +97,7 @@ def locate_targets(
     pairs = tree.query_pairs(APART * width, output_type="ndarray")
     inside = np.minimum(xy, np.subtract(picture.shape[::-1], 1) - xy).min(1)
     targets = Targets(
-        xy + corner, np.full(len(xy), ""), np.full(len(xy), np.nan), width, picture, corner
+        xy + corner, np.full(len(xy), ""), np.full(len(xy), np.nan), width, picture, corner, path
     )
     for reason, rows in {
         "faint": faint,
@@ -146,9 +147,7 @@ def _last_step(trace: np.ndarray) -> float:
     return end if dark and (level - trace[end:].mean()) * dark**0.5 > 5 * noise else np.nan
 
 
-def time_losses(
-    movie: Movie, positions: np.ndarray, path: np.ndarray, targets: Targets
-) -> np.ndarray:
+def time_losses(movie: Movie, positions: np.ndarray, targets: Targets) -> np.ndarray:
     """(target,): the index of the first of these frames without it, or NaN if it stayed."""
-    traces = _traces(movie, positions, path, targets.xy - targets.corner, targets.width)
+    traces = _traces(movie, positions, targets.drift, targets.xy - targets.corner, targets.width)
     return np.array([_last_step(trace) for trace in traces])
