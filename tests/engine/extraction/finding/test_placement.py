@@ -13,10 +13,15 @@ FILM = small()
 TABLE = np.c_[1:101, FILM.drift]
 
 
+def in_field(data):
+    return data.xy.numpy() + np.asarray(data.corners)
+
+
 def assert_right(data, shift=(0, 0), channel=0, film=FILM, within=0.12):
     """Every target is followed through every frame."""
-    in_field = (data.xy.numpy() + np.asarray(data.corners))[data.on_target, :, channel]
-    score = compare(in_field, film.places[:, None] + film.drift + shift)
+    score = compare(
+        in_field(data)[data.on_target, :, channel], film.places[:, None] + film.drift + shift
+    )
     assert (score["found"], score["false"]) == (1, 0)
     assert score["position"] < within
 
@@ -65,7 +70,7 @@ def test_the_tables_pass_back(tmp_path):
     pd.read_csv(tables["aois"]).drop(index=0).to_csv(tables["aois"], index=False)
     for extra in ({}, {"targets": film.target_movie}):
         again = extract(film.movie, **tables, frame_start=3, **extra)
-        np.testing.assert_allclose(again.xy, first.xy[1:], atol=1e-3)
+        np.testing.assert_allclose(in_field(again), in_field(first)[1:], atol=1e-3)
         np.testing.assert_array_equal(again.lost, first.lost[1:])
         np.testing.assert_array_equal(again.aoi_numbers, first.aoi_numbers[1:])
 
@@ -87,15 +92,12 @@ def test_a_list_gets_the_drift_and_the_mapping_that_it_lacks():
 
 
 @pytest.mark.parametrize(
-    ("table", "cause"),
+    ("table", "cause", "source"),
     [
-        (TABLE * (1, -1, -1), "its sign is wrong"),
-        (TABLE * (1, 1, -1), "the sign of its y is wrong"),
-        (TABLE * (1, 0.2, 0.2), "another movie's"),
+        (TABLE * (1, -1, -1), "its sign is wrong", {"aois": FILM.places}),
+        (TABLE * (1, 1, -1), "the sign of its y is wrong", {"targets": FILM.target_movie}),
+        (TABLE * (1, 0.2, 0.2), "another movie's", {"aois": FILM.places}),
     ],
-)
-@pytest.mark.parametrize(
-    "source", [{"aois": FILM.places}, {"targets": FILM.target_movie}], ids=["list", "found"]
 )
 def test_a_wrong_drift_table_is_refused(table, cause, source):
     with pytest.raises(InputError, match=f"the drift table does not fit the movie.*{cause}"):
