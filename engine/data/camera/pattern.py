@@ -24,8 +24,9 @@ def _exceeds(shares: list[float], least: float, chance: float) -> bool:
     gives each an sd of `chance`."""
     if not shares:
         return False
-    low, middle, high = np.quantile(shares, [0.16, 0.5, 0.84])
-    return bool(middle > max(least, SURE * max((high - low) / 2, chance) / len(shares) ** 0.5))
+    root = len(shares) ** 0.5
+    low, middle = np.quantile(shares, [max(0.5 - 1 / root, 0), 0.5])  # the median, less 2 errors
+    return bool(low > least and middle > SURE * chance / root)
 
 
 def survey(records: list[Record], noise: Noise, mapped: bool) -> tuple[bool, bool]:
