@@ -21,9 +21,9 @@ class Film:
     places, listed  (aoi, 2): where the AOIs are in frame 1, and where the lab thinks they are
     on_target       (aoi,); the targets come first
     drift           (frame, 2)
-    bound           (target, frame, dye): the share of the exposure that was bound
+    bound           (target, frame, dye): the share of the exposure that a glowing dye was bound
     lost            (target,): the time at which the target left
-    kon, koff       (dye,): the realised rates
+    kon, koff       (dye,): the realised rates, of all binders, glowing or dark
     """
 
     def __init__(self, scene: Scene, seed: int) -> None:
@@ -34,6 +34,7 @@ class Film:
         self._sensor = optics.Sensor(scene, random)
         self._states, lost = molecules.states(scene, random)
         self.kon, self.koff = molecules.realised_rates(scene, self._states, lost)
+        self._states = molecules.glowing(scene, self._random(5), self._states)
         by_frame = self._states.reshape(*self._states.shape[:2], -1, TICKS)
         self.bound, self.lost = by_frame.mean(-1).transpose(1, 2, 0), lost / TICKS
         walk = np.cumsum(random.normal(0, 0.005 * scene.drift, (scene.frames, 2)), 0)

@@ -40,6 +40,21 @@ def states(scene: Scene, random: Generator) -> tuple[np.ndarray, np.ndarray]:
     return np.stack(history[warm_up:], -1), lost
 
 
+def glowing(scene: Scene, random: Generator, bound: np.ndarray) -> np.ndarray:
+    """`bound`, less the binders that have no dye or have bleached. They still fill the target."""
+    if scene.labelled == 1 and not scene.bleaching:
+        return bound
+    arrives = np.diff(bound, prepend=False) & bound
+    dark = random.random(bound.shape) < np.where(
+        arrives, 1 - scene.labelled, scene.bleaching / TICKS
+    )
+    arrived, darkened = (
+        np.maximum.accumulate(np.where(event, np.arange(bound.shape[-1]), -1), -1)
+        for event in (arrives, dark)
+    )
+    return bound & (darkened < arrived)
+
+
 def realised_rates(scene: Scene, bound: np.ndarray, lost: np.ndarray) -> list[np.ndarray]:
     """kon and koff (dye,), over the time that targets were there after the start."""
     ticks = np.arange(1, bound.shape[-1])

@@ -21,6 +21,8 @@ class Scene:
     koff: tuple[float, ...] = (0.1,)
     recruitment: float = 1.0  # multiplies the second dye's kon while the first is bound
     bleed: tuple[tuple[float, ...], ...] = ((1.0,),)  # [dye][channel]: the share of its light
+    labelled: float = 1.0  # share of the binders that carry a dye
+    bleaching: float = 0.0  # rate at which a bound dye goes dark; its binder stays
     start: int = 0  # the frame at which the binder flows in; 0 is at equilibrium
     target_loss: float = 0.0  # rate at which a target leaves, with whatever it holds
     nonspecific: float = 0.3  # spots in 15 x 15 pixels
