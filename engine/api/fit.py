@@ -69,6 +69,7 @@ class Fit:
         source = self.posterior.attrs.get("data_path")
         with replacing(folder, "fit", RESULT_FILES, overwrite, source) as new:
             self._write(new, data)
+        self.posterior.encoding["source"] = str(Path(folder, "fit.nc").absolute())
 
     def _write(self, folder: Path, data: Images | None) -> None:
         posterior, report, summary = (folder / name for name in RESULT_FILES)

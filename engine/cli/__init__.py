@@ -35,7 +35,8 @@ def build_app() -> typer.Typer:
     )
     app.callback()(_options)
     before = (analyse.analyse, fit.demo, data.simulate, extract.extract, data.info)
-    for command in (*before, fit.fit, analysis.show, analysis.kinetics, data.export):
+    after = (analysis.show, analysis.kinetics, analysis.series, data.export)
+    for command in (*before, fit.fit, *after):
         app.command()(command)
     return app
 

@@ -1,8 +1,8 @@
-"""spotfuse show and kinetics"""
+"""spotfuse show, kinetics and series"""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, echo
 
@@ -10,8 +10,7 @@ from spotfuse.cli.parsing import parse_numbers
 from spotfuse.errors import InputError
 
 if TYPE_CHECKING:
-    from spotfuse.api.fit import Fit
-    from spotfuse.data import Dataset
+    import xarray
 
 FORMATS = (".png", ".pdf", ".svg")
 
@@ -24,70 +23,71 @@ def show(
     ] = None,
     channel: Annotated[str | None, Option(help="Channel name. [default: the first]")] = None,
     out: Annotated[
-        Path | None, Option(help="Save a .png, .pdf or .svg file instead of a window.")
+        Path | None, Option(help="Save a .png, .pdf or .svg file instead of opening the viewer.")
     ] = None,
     data: Annotated[Path | None, Option(help="The data, if they have moved.")] = None,
     level: Annotated[float | None, Option(help="Of the intervals, such as 0.68.")] = None,
+    port: Annotated[
+        int, Option(help="To listen on. [default: any free one]", show_default=False)
+    ] = 0,
+    browser: Annotated[bool, Option(help="Open the page, if there is a screen.")] = True,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the picture.")] = False,
 ) -> None:
-    """Draw one AOI's raw and fitted images above its traces.
+    """Look through a fit's AOIs in a browser, and reject bad ones.
 
-    Opens a window in which the arrow keys step through AOIs and frames. Where no window can open,
-    the picture is saved beside the fit.
+    The page listens on this machine only; reach it from another through an SSH tunnel.
     """
-    from spotfuse.api.fit import load_fit
-    from spotfuse.files.atomic import atomic_write, refuse_existing
-    from spotfuse.files.folders import replacing
-    from spotfuse.plots.record import NoWindowError, browse, plot_aoi
-    from spotfuse.plots.selection import locate
-
+    if level is not None and not 0 < level < 1:
+        raise InputError(f"--level must lie between 0 and 1, such as 0.68, not {level}")
     if out is not None:
-        if out.suffix.lower() not in FORMATS:
-            raise InputError(f"--out must end in {', '.join(FORMATS)}: {out}")
-        refuse_existing(out, overwrite)
-    fit = load_fit(folder)
-    folder = folder if folder.is_dir() else folder.parent
-    aoi = int(fit.posterior["aoi"][locate(fit.posterior, "aoi", aoi)])
-    place = locate(fit.posterior, "channel", channel)
-    fit = fit if level is None else fit.at_level(level)
-    dataset = _fitted_data(fit, folder, data)
-    beside_fit = out is None
-    if out is None:
-        try:
-            browse(fit, dataset, aoi, frame, channel)
-            return
-        except NoWindowError:
-            echo("No window can open here, so the picture goes to a file.", err=True)
-            name = f"aoi{aoi}" + f"-channel{place}" * (place > 0)
-            out = folder / (name + f"-frame{frame}" * (frame is not None) + ".png")
-    with ExitStack() as stack:
-        home = out.parent
-        if beside_fit:  # then it is one of the fit's results, which go when the fit does
-            home = stack.enter_context(replacing(folder, out.name, [out.name], overwrite))
-        temporary = stack.enter_context(atomic_write(home / out.name, overwrite))
-        plot_aoi(fit, dataset, aoi, frame, channel).savefig(temporary, dpi=110)
-    echo(f"Wrote {out}")
+        return _save_picture(folder, data, (aoi, frame, channel), level, out, overwrite)
+    from spotfuse.files.fit_file import open_posterior
+    from spotfuse.plots.selection import first_place
+    from spotfuse.plots.viewer.server import Viewer
+    from spotfuse.plots.viewer.store import Store
+
+    # Closed by hand, or the files' readers would claim every error as their own.
+    with closing(ExitStack()) as files:
+        posterior = files.enter_context(open_posterior(folder))
+        place = first_place(posterior, aoi, frame, channel)
+        store = Store.of_file(posterior, data or _find_data(posterior), level, files)
+        Viewer(store, place, port).wait(browser)
 
 
-def _fitted_data(fit: "Fit", folder: Path, path: Path | None) -> "Dataset":
+def _save_picture(
+    folder: Path, data: Path | None, place: tuple, level: float | None, out: Path, overwrite: bool
+) -> None:
+    from spotfuse.api.fit import load_fit
     from spotfuse.data.dataset import as_fitted
     from spotfuse.files import load
+    from spotfuse.files.atomic import atomic_write, refuse_existing
+    from spotfuse.plots.record import plot_aoi
 
-    if path is None:
-        if "data_path" not in fit.posterior.attrs:
-            raise InputError("the fit does not record where its data are; give --data")
-        recorded = Path(fit.posterior.attrs["data_path"])
-        # Data that were moved along with the results usually lie in or beside their folder.
-        places = [recorded, folder / recorded.name, folder.resolve().parent / recorded.name]
-        path = next((place for place in places if place.exists()), None)
-        if path is None:
-            raise InputError(f"the data are no longer at {recorded}; give --data")
-    dataset = load(path)
+    if out.suffix.lower() not in FORMATS:
+        raise InputError(f"--out must end in {', '.join(FORMATS)}: {out}")
+    refuse_existing(out, overwrite)
+    fit = load_fit(folder)
+    dataset = load(path := data or _find_data(fit.posterior))
     try:
         as_fitted(dataset, fit.posterior)
     except InputError as error:
         raise InputError(f"{path}: {error}; give the right file with --data") from None
-    return dataset
+    figure = plot_aoi(fit if level is None else fit.at_level(level), dataset, *place)
+    with atomic_write(out, overwrite) as temporary:
+        figure.savefig(temporary, dpi=110)
+    echo(f"Wrote {out}")
+
+
+def _find_data(posterior: "xarray.Dataset") -> Path:
+    if "data_path" not in posterior.attrs:
+        raise InputError("the fit does not record where its data are; give --data")
+    recorded = Path(posterior.attrs["data_path"])
+    folder = Path(posterior.encoding["source"]).parent
+    # Data that were moved along with the results usually lie in or beside their folder.
+    for place in (recorded, folder / recorded.name, folder.resolve().parent / recorded.name):
+        if place.exists():
+            return place
+    raise InputError(f"the data are no longer at {recorded}; give --data")
 
 
 def kinetics(
@@ -104,6 +104,19 @@ def kinetics(
     controls: Annotated[
         str, Option(help="AOIs with no target that were fitted as on-target, as 3,7-20.")
     ] = "",
+    start_frame: Annotated[
+        int | None, Option(help="First frame that counts.  [default: where the binder arrives]")
+    ] = None,
+    end_frame: Annotated[int | None, Option(help="Last frame that counts.")] = None,
+    exclude: Annotated[
+        list[str] | None, Option(help="AOIs to leave out, as 3,7-20, beside DIR/rejected.csv.")
+    ] = None,
+    lost: Annotated[
+        Path | None, Option(help="Table of aoi and lost: the first frame without the target.")
+    ] = None,
+    keep_outliers: Annotated[
+        bool, Option("--keep-outliers", help="Count even AOIs that are far unlike the rest.")
+    ] = False,
     level: Annotated[float, Option(help="Probability that an interval holds.")] = 0.95,
     seed: Annotated[int, Option(help="Seed of the sampled paths.")] = 0,
     plots: Annotated[bool, Option(help="Draw the plots.")] = True,
@@ -113,22 +126,37 @@ def kinetics(
     options = dict(locals())  # which `write_report` names alike
     del options["fit"], options["out"]
     options["controls"] = parse_numbers([controls], "--controls")
+    options["exclude"] = parse_numbers(exclude or [], "--exclude")
     from spotfuse.kinetics import write_report
 
     out = out or (fit.parent if fit.is_file() else fit) / "kinetics"
-    tables = write_report(fit, out, **options)
-    dwells = tables["dwell_times"]
-    shown = {
-        "Two-state rates": tables["rates"],
-        "Dwell times": dwells[dwells["preferred"]].drop(columns=["delta_bic", "preferred"]),
-        "Time to first binding": tables["first_binding"],
-    }
-    if "joint_rates" in tables:
-        shown["Each dye with and without another"] = tables["joint_rates"].dropna(subset="mean")
-    for title, table in shown.items():
-        text = table.to_string(index=False, float_format="{:.4g}".format, na_rep="unknown")
-        if len(table):
-            echo(f"{title}, with {100 * level:g}% intervals\n{text}\n")
-    for name, note in tables["notes"].itertuples(index=False):
-        echo(f"Channel {name}: {note}")
+    write_report(fit, out, verbose=True, **options)
     echo(f"Wrote {out}")
+
+
+def series(
+    table: Annotated[
+        Path, Argument(metavar="TABLE", help="With the columns fit, concentration and power.")
+    ],
+    out: Annotated[
+        Path | None, Option(help="Folder for the results.  [default: series, beside TABLE]")
+    ] = None,
+    labelled_fraction: Annotated[
+        float | None, Option(help="Share of the binders that carry a dye.  [default: 1]")
+    ] = None,
+    channel: Annotated[
+        str | None, Option(help="The binder's channel, if there are several.")
+    ] = None,
+    unit: Annotated[
+        str | None, Option(help="frame or second.  [default: second, if there are time stamps]")
+    ] = None,
+    level: Annotated[float, Option(help="Probability that an interval holds.")] = 0.95,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier results.")] = False,
+) -> None:
+    """Second-order kon, koff without bleaching and Kd, from several fits."""
+    options: dict[str, Any] = dict(locals(), out=out or table.parent / "series")
+    from spotfuse.kinetics import series
+    from spotfuse.kinetics.listing import Listing
+
+    echo(Listing.of(f"With {100 * level:g}% intervals", series(**options)).text())
+    echo(f"Wrote {options['out']}")

@@ -99,26 +99,31 @@ def _checked_shape(content: "xarray.Dataset") -> tuple[int, ...]:
 def read_data(path: Path, aois: slice) -> Dataset:
     with open_netcdf(path, "data") as whole:
         _checked_shape(whole)
-        content = whole.isel(aoi=aois)
-        require_memory(content.nbytes, "the data")
-        fields = {
-            attribute: _variable(content, name, dimensions).values
-            for attribute, (name, dimensions) in _VARIABLES.items()
-            if name in content.variables or attribute in ("xy", "on_target")
-        }
-        bins = [_variable(content, f"offset_{n}", ("offset_bin",)) for n in ("value", "weight")]
-        pooled = as_offset(*(part.values for part in bins))
-        data = Dataset(
-            _variable(content, "images", _PIXELS).values,
-            offset=_channel_offsets(content) or pooled,
-            truth=_truth(content),
-            channels=content["channel"].values.tolist() if "channel" in content.coords else None,
-            name=content.attrs.get("name"),
-            priors=json.loads(content.attrs.get("priors", "null")),
-            **fields,
-        )
-        data.offset, data.offset_estimated = pooled, content.attrs.get("offset_source") == "movie"
-        return data
+        return rows_of(whole, aois)
+
+
+def rows_of(whole: "xarray.Dataset", aois: slice) -> Dataset:
+    """Some AOIs of an open data.nc."""
+    content = whole.isel(aoi=aois)
+    require_memory(content.nbytes, "the data")
+    fields = {
+        attribute: _variable(content, name, dimensions).values
+        for attribute, (name, dimensions) in _VARIABLES.items()
+        if name in content.variables or attribute in ("xy", "on_target")
+    }
+    bins = [_variable(content, f"offset_{n}", ("offset_bin",)) for n in ("value", "weight")]
+    pooled = as_offset(*(part.values for part in bins))
+    data = Dataset(
+        _variable(content, "images", _PIXELS).values,
+        offset=_channel_offsets(content) or pooled,
+        truth=_truth(content),
+        channels=content["channel"].values.tolist() if "channel" in content.coords else None,
+        name=content.attrs.get("name"),
+        priors=json.loads(content.attrs.get("priors", "null")),
+        **fields,
+    )
+    data.offset, data.offset_estimated = pooled, content.attrs.get("offset_source") == "movie"
+    return data
 
 
 def _channel_offsets(content: "xarray.Dataset") -> list[Offset]:

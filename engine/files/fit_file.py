@@ -1,5 +1,7 @@
 """fit.nc: a fit's posterior."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,13 +19,21 @@ def save_posterior(posterior: "xarray.Dataset", path: PathLike, overwrite: bool 
         pass
 
 
-def load_posterior(path: PathLike) -> "xarray.Dataset":
-    """Read a fit.nc, or the one in a folder, into memory."""
-    path = Path(path)
-    with open_netcdf(path / "fit.nc" if path.is_dir() else path, "fit") as content:
+@contextmanager
+def open_posterior(path: PathLike) -> Iterator["xarray.Dataset"]:
+    """A fit.nc, or the one in a folder, read only as it is used."""
+    path = Path(path, "fit.nc") if Path(path).is_dir() else Path(path)
+    with open_netcdf(path, "fit") as content:
         if "p_specific" not in content:
             raise InputError("the fit has no p_specific")
-        require_memory(content.nbytes, "the fit")
-        posterior = content.load().drop_encoding()
-    posterior.attrs = {k: v for k, v in posterior.attrs.items() if k != STAMP[0]}
-    return posterior
+        posterior = content.drop_encoding()
+        posterior.attrs = {k: v for k, v in posterior.attrs.items() if k != STAMP[0]}
+        posterior.encoding["source"] = str(path.absolute())  # rejected AOIs are listed beside it
+        yield posterior
+
+
+def load_posterior(path: PathLike) -> "xarray.Dataset":
+    """Read a fit.nc, or the one in a folder, into memory."""
+    with open_posterior(path) as posterior:
+        require_memory(posterior.nbytes, "the fit")
+        return posterior.load()

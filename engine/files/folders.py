@@ -29,7 +29,7 @@ from spotfuse.files.atomic import (
 
 LOCK, RECORD, STAGE = ".spotfuse.lock", ".spotfuse.json", ".spotfuse.part"
 FIT, MATLAB = "fit.nc", "cosmos_params.mat"
-_PLOTTED = ("states", "dwell_times", "first_binding")
+_PLOTTED = ("states", "dwell_times", "first_binding", "brightness")
 # How results are known where no record lists them. The first name of each kind is ours alone.
 NAMES = {
     "fit": (FIT, "summary.csv", "report.html", MATLAB),
@@ -37,6 +37,7 @@ NAMES = {
     "kinetics": (
         *("rates.csv", "first_binding_curve.csv", "intervals.csv", "notes.csv"),
         *("joint_rates.csv", "joint_rates-[0-9]-[0-9].png"),
+        *("kinetics.html", "controls.csv", "ranking.csv", "tmaven_traces.npy", "tmaven_limits.txt"),
         *(name + end for name in _PLOTTED for end in (".csv", ".png", "-[0-9].png")),
     ),
 }

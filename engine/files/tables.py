@@ -55,6 +55,12 @@ class Table:
         place = self.names.index(name)
         return [(line, row[place]) for line, row in self.rows.items()]
 
+    def texts(self, name: str) -> list[str]:
+        """A column's cells as written, in their own case."""
+        lines, place = read_lines(self.path), self.names.index(name)
+        rows = (next(_split(lines[line - 1 :], self.separator)) for line in self.rows)
+        return [row[place].strip() if place < len(row) else "" for row in rows]
+
     def numbers(self, wanted: Iterable[str]) -> dict[str, np.ndarray]:
         """Those of the columns that exist, as float64."""
         cells = {name: self.cells(name) for name in wanted if name in self.names}

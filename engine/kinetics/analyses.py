@@ -6,13 +6,14 @@ Shared arguments:
     unit: "frame" gives probabilities per frame, from a chain that steps once a frame. "second"
         gives rates per second, from a continuous-time chain on the time stamps.
     level: the probability that each interval holds.
+    selection: which AOIs and frames count; see `Selection`.
     exponentials: the most components that bound, and unbound, dwell times may have.
 
 A table's `attrs["unit"]` says what its constants are, and `attrs["notes"]` explains any gaps.
 """
 
-from collections.abc import Iterable
 from itertools import combinations
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
@@ -23,7 +24,10 @@ from spotfuse.kinetics.arrivals import FirstBinding
 from spotfuse.kinetics.dwells import MAX_EXPONENTIALS, DwellFits
 from spotfuse.kinetics.joint import JointRates, pairs_table
 from spotfuse.kinetics.paths import check_draws, draw_paths, interval_table
+from spotfuse.kinetics.ranking import VARIABLES, rank
 from spotfuse.kinetics.records import Records, Source, posterior_of, read_records
+from spotfuse.kinetics.selection import Selection
+from spotfuse.kinetics.spots import Spots
 from spotfuse.kinetics.tables import by_channel, check_level, stack_channels
 from spotfuse.kinetics.two_state import Rates
 
@@ -31,7 +35,12 @@ Channel = str | int | None
 
 
 def rates(
-    fit: Source, *, channel: Channel = None, unit: str = "frame", level: float = 0.95
+    fit: Source,
+    *,
+    channel: Channel = None,
+    unit: str = "frame",
+    level: float = 0.95,
+    **selection: Unpack[Selection],
 ) -> pd.DataFrame:
     """Rows kon and koff, columns mean, lower and upper, from the two-state chain.
 
@@ -39,18 +48,20 @@ def rates(
     probabilities per frame; `unit="second"` gives rates.
     """
     check_level(level)
-    channels = read_records(fit, channel, unit)
+    channels = read_records(fit, channel, unit, **selection)
     return by_channel({each.channel: Rates(each).table(level) for each in channels})
 
 
-def joint_rates(fit: Source, *, unit: str = "frame", level: float = 0.95) -> pd.DataFrame:
+def joint_rates(
+    fit: Source, *, unit: str = "frame", level: float = 0.95, **selection: Unpack[Selection]
+) -> pd.DataFrame:
     """How each dye binds with and without each other one. The index is (dye, other, parameter).
 
     `kon_ratio` is the dye's kon while the other is bound, over its kon while the other is not.
     The chain runs in continuous time in either unit, so the constants are always rates.
     """
     check_level(level)
-    dyes = [Rates(records) for records in read_records(fit, None, unit)]
+    dyes = [Rates(records) for records in read_records(fit, None, unit, **selection)]
     if len(dyes) < 2:
         raise InputError("joint rates need two or more channels, and this fit has one")
     return pairs_table([JointRates(*pair).table(level) for pair in combinations(dyes, 2)])
@@ -63,6 +74,7 @@ def dwell_times(
     channel: Channel = None,
     unit: str = "frame",
     level: float = 0.95,
+    **selection: Unpack[Selection],
 ) -> pd.DataFrame:
     """Bound and unbound dwell times, each fitted by 1 to `exponentials` exponentials.
 
@@ -70,7 +82,7 @@ def dwell_times(
     share of the dwells. `preferred` marks the fit with the lowest BIC.
     """
     check_level(level)
-    channels = _targets(fit, channel, unit)
+    channels = _targets(fit, channel, unit, **selection)
     return by_channel(
         {each.channel: DwellFits(each, exponentials).table(level) for each in channels}
     )
@@ -79,20 +91,38 @@ def dwell_times(
 def first_binding(
     fit: Source,
     *,
-    controls: Iterable[int] = (),
     channel: Channel = None,
     unit: str = "frame",
     level: float = 0.95,
+    **selection: Unpack[Selection],
 ) -> pd.DataFrame:
-    """Rows ka, kns, active_fraction and initially_bound, from the time to first binding.
-
-    `controls` numbers any more AOIs that hold no target, though they were fitted as on-target.
-    """
+    """Rows ka, kns, active_fraction and initially_bound, from the time to first binding."""
     check_level(level)
-    channels = read_records(fit, channel, unit, controls)
+    channels = map(Rates, read_records(fit, channel, unit, **selection))
     return by_channel(
-        {each.channel: FirstBinding(each, Rates(each).targets).table(level) for each in channels}
+        {r.records.channel: FirstBinding(r.records, r.targets).table(level) for r in channels}
     )
+
+
+def rank_aois(
+    fit: Source, *, channel: Channel = None, **selection: Unpack[Selection]
+) -> pd.DataFrame:
+    """The targets in order of what harms kinetics, the worst first, each with its `fault`."""
+    posterior = _with_spots(fit)
+    channels = read_records(posterior, channel, **selection)
+    return by_channel({each.channel: rank(posterior, Rates(each)) for each in channels})
+
+
+def brightness(
+    fit: Source, *, channel: Channel = None, **selection: Unpack[Selection]
+) -> pd.DataFrame:
+    """One row for each bound frame: its height in the median AOI's light, and 1 or 2 `dyes`.
+
+    `attrs["one_dye"]` is the mean height of one dye, and `attrs["two_dyes"]` the share with two.
+    """
+    posterior = _with_spots(fit)
+    channels = _targets(posterior, channel, "frame", **selection)
+    return by_channel({each.channel: Spots(posterior, each).table() for each in channels})
 
 
 def state_probabilities(
@@ -101,19 +131,21 @@ def state_probabilities(
     exponentials: int = MAX_EXPONENTIALS,
     channel: Channel = None,
     unit: str = "frame",
+    **selection: Unpack[Selection],
 ) -> xr.DataArray:
     """(aoi, frame, channel) probability of being bound, given the AOI's whole record.
 
     It uses the chain that `dwell_times` prefers; `exponentials=1` is the two-state chain.
-    Controls and masked AOIs are NaN.
+    Controls, masked or excluded AOIs, and frames outside a record are NaN.
     """
     posterior = posterior_of(fit)
     layers = []
-    for records in _targets(posterior, channel, unit):
-        layers.append(_labelled(DwellFits(records, exponentials).bound_probability(), records))
+    for each in map(Rates, read_records(posterior, channel, unit, **selection)):
+        targets, chain = each.every.targets(), DwellFits(each.targets, exponentials).best
+        layers.append(_labelled(each.bound(targets, chain), targets))
     return (
         xr.concat(layers, "channel", join="outer")
-        .reindex(aoi=posterior["aoi"].values)
+        .reindex(aoi=posterior["aoi"].values, frame=posterior["frame"].values)
         .rename("p_bound")
     )
 
@@ -126,15 +158,16 @@ def sample_paths(
     exponentials: int = MAX_EXPONENTIALS,
     channel: Channel = None,
     unit: str = "frame",
+    **selection: Unpack[Selection],
 ) -> xr.DataArray:
     """(draw, aoi, frame, channel) int8 paths of the on-target AOIs in use: 1 bound, 0 unbound.
 
-    They come from the chain of `state_probabilities`. An AOI with no usable image in one of the
-    channels is -1 there.
+    They come from the chain of `state_probabilities`. Frames outside a record are -1, and so is
+    an AOI that counts only in another channel.
     """
     layers = [
         _labelled(_paths(records, draws, seed, exponentials), records)
-        for records in _targets(fit, channel, unit)
+        for records in _targets(fit, channel, unit, **selection)
     ]
     paths = xr.concat(layers, "channel", join="outer", fill_value=np.int8(-1))
     return paths.assign_coords(draw=np.arange(1, draws + 1)).rename("bound")
@@ -148,6 +181,7 @@ def dwell_intervals(
     exponentials: int = MAX_EXPONENTIALS,
     channel: Channel = None,
     unit: str = "frame",
+    **selection: Unpack[Selection],
 ) -> pd.DataFrame:
     """One row for each run in `sample_paths` with the same arguments.
 
@@ -157,13 +191,22 @@ def dwell_intervals(
     return stack_channels(
         {
             records.channel: interval_table(_paths(records, draws, seed, exponentials), records)
-            for records in _targets(fit, channel, unit)
+            for records in _targets(fit, channel, unit, **selection)
         }
     )
 
 
-def _targets(fit: Source, channel: Channel, unit: str) -> list[Records]:
-    return [Rates(records).targets for records in read_records(fit, channel, unit)]
+def _targets(
+    fit: Source, channel: Channel, unit: str, **selection: Unpack[Selection]
+) -> list[Records]:
+    return [Rates(records).targets for records in read_records(fit, channel, unit, **selection)]
+
+
+def _with_spots(fit: Source) -> xr.Dataset:
+    posterior = posterior_of(fit)
+    for name in set(VARIABLES) - set(posterior.variables):
+        raise InputError(f"the posterior has no {name}, so its spots are unknown")
+    return posterior
 
 
 def _paths(records: Records, draws: int, seed: int, exponentials: int) -> np.ndarray:

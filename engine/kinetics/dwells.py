@@ -10,6 +10,7 @@ import pandas as pd
 from spotfuse.errors import InputError
 from spotfuse.kinetics.chains import DwellChain, Mixture
 from spotfuse.kinetics.fitting import ChainFit, fit_chain
+from spotfuse.kinetics.outliers import few
 from spotfuse.kinetics.records import Records
 from spotfuse.kinetics.tables import COLUMNS, annotate
 from spotfuse.kinetics.two_state import CONSTANTS, STATES, fit_two_state, occurs, plain_answer
@@ -36,15 +37,13 @@ class DwellFits:
         """The numbers of exponentials that the BIC prefers, one state at a time."""
         sizes = (1, 1)
         for state in (1, 0, 1):
-            sizes = min(self._candidates(sizes, state), key=lambda each: self._bic(each, state))
+            shared = [each for each in self._candidates(sizes, state) if self._shared(each, state)]
+            sizes = min(shared, key=lambda each: self._bic(each, state))
         return sizes
 
     @property
     def best(self) -> ChainFit:
         return self._fit(self.sizes)
-
-    def bound_probability(self) -> np.ndarray:
-        return self.best.bound_probability() * (self.records.detected is not False)
 
     def table(self, level: float) -> pd.DataFrame:
         """Every component of every fit. The other state keeps its preferred size throughout."""
@@ -63,6 +62,11 @@ class DwellFits:
                     (STATES[state], sizes[state], name, *estimate, *verdict)
                     for name, estimate in estimates.items()
                 ]
+            if self._bic(self.sizes, state) > lowest:
+                notes.append(
+                    f"More exponentials would fit the {STATES[state]} dwells of only a few AOIs, "
+                    "so they are not preferred."
+                )
             if len(candidates) < self.exponentials:
                 notes.append(
                     f"Too few {STATES[state]} dwells end for a fit of {len(candidates) + 1} "
@@ -92,6 +96,16 @@ class DwellFits:
         supported = int(self.two_state.exits(state) // DWELLS_PER_EXPONENTIAL) if changes else 1
         most = max(1, min(self.exponentials, supported))
         return [_resized(sizes, state, size) for size in range(1, most + 1)]
+
+    def _shared(self, sizes: Sizes, state: int) -> bool:
+        """Whether each further component still gains without the few AOIs that gain most."""
+        if sizes[state] == 1:
+            return True
+        fewer = _resized(sizes, state, sizes[state] - 1)
+        before = self._fit(fewer).mode.by_aoi
+        gains = np.sort(self._fit(sizes).mode.by_aoi - before)
+        spare = few(int(min(len(gains), self.two_state.exits(1))))
+        return bool(gains[: len(gains) - spare].sum() > 0) and self._shared(fewer, state)
 
     def _bic(self, sizes: Sizes, state: int) -> float:
         mode = self._fit(sizes).mode

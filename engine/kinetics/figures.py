@@ -1,5 +1,7 @@
-"""Pictures of the kinetics of one channel. They belong to no window: save them with `savefig`."""
+"""Pictures of the kinetics. They belong to no window: save them with `savefig`."""
 
+from collections.abc import Callable
+from itertools import cycle
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,6 +12,7 @@ from spotfuse.kinetics.dwells import DwellFits
 from spotfuse.kinetics.paths import survival_curve
 from spotfuse.kinetics.records import Records
 from spotfuse.kinetics.two_state import STATES
+from spotfuse.results.summary import format_number
 from spotfuse.style import PLAIN, new_figure
 
 if TYPE_CHECKING:
@@ -19,29 +22,52 @@ if TYPE_CHECKING:
 MOST_ROWS, MOST_COLUMNS = 1000, 2000  # of a rastergram; more than its pixels
 
 
-def draw_states(records: Records, bound: np.ndarray, rates: pd.DataFrame) -> "Figure":
-    """A rastergram of (aoi, frame) `bound`, with the AOIs in order of first binding."""
-    from matplotlib.colors import LinearSegmentedColormap
-
-    figure = _titled(records, 9, 4.5)
-    axes = figure.subplots()
-    order = np.argsort((np.maximum.accumulate(bound, axis=1) < 0.5).sum(axis=1), kind="stable")
-    rows = order[:: -(-len(order) // MOST_ROWS)]
+def draw_states(
+    records: Records, targets: np.ndarray, controls: np.ndarray, rates: pd.DataFrame
+) -> "Figure":
+    """Rastergrams of (aoi, frame) chances of being bound, the AOIs in order of first binding."""
+    groups = {"targets": targets} | ({"controls": controls} if len(controls) else {})
+    figure = _titled(records, 9, 3 + 1.5 * len(groups))
+    heights = [max(len(bound), len(targets) / 4) for bound in groups.values()]
+    column = figure.subplots(len(groups), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     # Each column shows the latest frame at its frame number, so gaps keep their width.
     first, last = records.frames[[0, -1]]
     numbers = np.linspace(first, last, min(int(last - first) + 1, MOST_COLUMNS)).round()
-    image = axes.imshow(
-        bound[rows][:, np.searchsorted(records.frames, numbers, side="right") - 1],
-        LinearSegmentedColormap.from_list("bound", (style.GAP, style.BOUND)),
-        vmin=0,
-        vmax=1,
-        aspect="auto",
-        extent=(first - 0.5, last + 0.5, len(order) + 0.5, 0.5),
-    )
-    axes.set(xlabel="frame", ylabel="AOIs, in order of first binding")
-    axes.locator_params(integer=True, min_n_ticks=1)
-    axes.set_title(f"{_estimates(rates, ',  ')}   ({rates.attrs['unit']})", fontsize="medium")
-    figure.colorbar(image, label="p(bound)", pad=0.02)
+    for axes, (name, bound) in zip(column, groups.items(), strict=True):
+        order = np.argsort(((bound > 0.5).cumsum(axis=1) == 0).sum(axis=1), kind="stable")
+        rows = order[:: -(-len(order) // MOST_ROWS)]
+        image = axes.imshow(
+            bound[rows][:, np.searchsorted(records.frames, numbers, side="right") - 1],
+            style.colour_map((style.GAP, style.BOUND), style.NO_VALUE),
+            vmin=0,
+            vmax=1,
+            aspect="auto",
+            interpolation="nearest",
+            extent=(first - 0.5, last + 0.5, len(order) + 0.5, 0.5),
+        )
+        axes.set(ylabel=name)
+        axes.locator_params(integer=True, min_n_ticks=1)
+    column[-1].set(xlabel="frame" + " (sand: the target is lost)" * bool(np.isnan(targets).any()))
+    title = f"{_estimates(rates, ',  ')}   ({rates.attrs['unit']})"
+    column[0].set_title(title, fontsize="medium")
+    figure.colorbar(image, ax=column, label="p(bound)", pad=0.02)
+    return figure
+
+
+def draw_brightness(records: Records, table: pd.DataFrame) -> "Figure":
+    figure = _titled(records, 6.5, 4)
+    axes, one = figure.subplots(), table.attrs["one_dye"]
+    axes.set(xlabel="brightness in the median AOI's light (counts)", ylabel="bound frames")
+    if not len(table):
+        _say(axes, "no frame is bound")
+        return figure
+    kinds = np.where(table["whole_frame"], table["dyes"], 0)
+    names = ("first or last frame of a dwell", "one dye", "two dyes")
+    parts = [table["brightness"][kinds == kind].clip(upper=3.5 * one) for kind in range(3)]
+    colours = (style.NONSPECIFIC, style.BOUND, style.MARK)
+    axes.hist(parts, 70, range=(0, 3.5 * one), stacked=True, color=colours, label=names)
+    summary = f"one dye {format_number(one)}; {table.attrs['two_dyes']:.0%} have two"
+    axes.legend(title=summary, title_fontsize="small", fontsize="small", alignment="left")
     return figure
 
 
@@ -130,10 +156,34 @@ def draw_scheme(pair: pd.DataFrame) -> "Figure":
     return figure
 
 
+def draw_series(fits: pd.DataFrame, result: pd.DataFrame, seen: Callable) -> "Figure":
+    """Each fit's kon against the concentration and koff against the power, with the model."""
+    figure, units = new_figure(10, 4.5), result["unit"]
+    lines = [f"{_estimates(result.iloc[[row], :3], '')} {units.iloc[row]}" for row in range(3)]
+    figure.suptitle("\n".join(lines), fontsize="medium", **PLAIN)
+    left, right = figure.subplots(1, 2)
+    left.set_xlabel(f"concentration ({units['Kd']})", **PLAIN)
+    right.set_xlabel("laser power")
+    amounts, powers = (np.linspace(1e-6, 1.05) * fits[x].max() for x in ("concentration", "power"))
+    groups = fits.groupby(["power", "labelled_fraction"])
+    for ((power, fraction), own), colour in zip(groups, cycle(style.LINE_COLOURS)):
+        left.plot(amounts, seen(amounts, power, fraction)[0], color=colour, label=f"{power:g}")
+        for axes, x, y in ((left, "concentration", "kon"), (right, "power", "koff")):
+            bars = own[y] - own[f"{y}_lower"], own[f"{y}_upper"] - own[y]
+            axes.errorbar(own[x], own[y], bars, fmt="o", color=colour, markersize=4)
+    right.plot(powers, seen(1, powers, 1)[1], color=style.NEUTRAL)
+    left.legend(title="laser power", fontsize="small", title_fontsize="small")
+    for axes, name in ((left, "kon"), (right, "koff")):
+        axes.set(ylabel=f"{name} as seen ({units['koff']})", xlim=(0, None), ylim=(0, None))
+    return figure
+
+
 def _titled(records: Records, width: float, height: float) -> "Figure":
     figure = new_figure(width, height)
     targets = int((~records.is_control).sum())
-    figure.suptitle(f"channel {records.channel}: {targets} AOI{'s' * (targets > 1)}", **PLAIN)
+    figure.suptitle(
+        f"{style.channel_label(records.channel)}: {targets} target{'s' * (targets > 1)}", **PLAIN
+    )
     return figure
 
 

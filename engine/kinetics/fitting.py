@@ -17,6 +17,7 @@ from spotfuse.kinetics.records import Records
 
 LOGIT_LIMIT = 25.0
 MAX_ITERATIONS = 300
+NEGLIGIBLE = 0.01  # a lower limit below this share of the mean only repeats the prior
 TOLERANCE = 1e-3  # on the gradient, in nats per sd
 
 
@@ -36,6 +37,7 @@ class Point(NamedTuple):
 
     logits: np.ndarray  # (P,)
     log_likelihood: float  # over that of nothing ever being bound
+    by_aoi: np.ndarray  # (aoi,) each molecule's share of it, up to a constant
     log_density: float
     gradient: np.ndarray  # (P,)
     scores: np.ndarray  # (aoi, P) each molecule's share of the likelihood's gradient
@@ -78,11 +80,11 @@ def evaluate(records: Records, chain: Chain, logits: np.ndarray) -> Point:
     transition, slope = _value_and_slope(records.clock.transitions(layout.leave, layout.jump))
     slope = slope.reshape(len(logits), transition.size)
 
-    log_likelihood = -records.never_bound
+    by_aoi = np.empty(len(records.aois))
     scores = np.empty((len(records.aois), len(logits)))
     by_initial, by_transition = np.zeros(initial.shape), np.zeros(transition.shape)
     for sweep in sweeps(records, chain, initial, transition):
-        log_likelihood += np.log(sweep.scale).sum()
+        by_aoi[sweep.rows] = np.log(sweep.scale).sum(axis=0)
         is_control = records.is_control[sweep.rows]
         by_start = np.stack([~is_control, is_control])[:, None] * sweep.by_initial
         scores[sweep.rows] = (
@@ -102,8 +104,9 @@ def evaluate(records: Records, chain: Chain, logits: np.ndarray) -> Point:
     weights = np.divide(gradients, chances, out=np.zeros_like(chances), where=chances > 0)
     information = (slopes * weights) @ slopes.T + np.diag((a + b) / 4)
     moves = (by_transition * transition).sum(axis=0)
+    log_likelihood = by_aoi.sum() - records.never_bound
     log_density = log_likelihood + log_prior
-    return Point(logits, log_likelihood, log_density, gradient, scores, information, moves)
+    return Point(logits, log_likelihood, by_aoi, log_density, gradient, scores, information, moves)
 
 
 def fit_chain(records: Records, chain: Chain, starts: Sequence[np.ndarray]) -> "ChainFit":
@@ -185,6 +188,7 @@ class ChainFit:
             variance += (between - variance).clip(min=0) * widening
         a, b = 1 / (variance * (1 - mean)), 1 / (variance * mean)
         lower, upper = betaincinv(a, b, tail), betaincinv(a, b, 1 - tail)
+        lower[lower < NEGLIGIBLE * mean] = 0
         return np.stack([mean, np.minimum(lower, mean), np.maximum(upper, mean)], axis=-1)
 
 

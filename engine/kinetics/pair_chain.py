@@ -24,6 +24,7 @@ class PairRecords(Records):
 
     @classmethod
     def of(cls, first: Records, second: Records) -> "PairRecords":
+        first, second = first.since(second.frames[0]), second.since(first.frames[0])
         first = first.only(np.isin(first.aois, second.aois))
         first = replace(first, clock=replace(first.clock, continuous=True), cautions=[])
         return cls(**vars(first), second=second.only(np.isin(second.aois, first.aois)))

@@ -19,7 +19,7 @@ def check_draws(records: Records, draws: int, seed: int) -> None:
 
 
 def draw_paths(fit: ChainFit, draws: int, seed: int) -> np.ndarray:
-    """(draw, aoi, frame) int8, 1 where bound: filter forwards, then sample backwards."""
+    """(draw, aoi, frame) int8, 1 where bound and -1 past the end: filter, then sample back."""
     records, is_bound = fit.records, fit.chain.is_bound
     # Keyed by name, so that a channel draws alike whether or not the others are analysed.
     random = np.random.default_rng([seed, *records.channel.encode()])
@@ -33,7 +33,7 @@ def draw_paths(fit: ChainFit, draws: int, seed: int) -> np.ndarray:
             paths[:, sweep.rows, frame] = is_bound[state]
             if frame:
                 onward = fit.transition[records.clock.kind[frame - 1]][:, state]
-    return paths * (records.detected is not False)
+    return np.where(records.watched, paths * (records.detected is not False), np.int8(-1))
 
 
 def interval_table(paths: np.ndarray, records: Records) -> pd.DataFrame:
@@ -43,7 +43,7 @@ def interval_table(paths: np.ndarray, records: Records) -> pd.DataFrame:
     draw, row, first = np.nonzero(np.concatenate([edge, changes], axis=-1))
     last = np.nonzero(np.concatenate([changes, edge], axis=-1))[2]
     bound = paths[draw, row, first]
-    opens, closes = first == 0, last == paths.shape[-1] - 1
+    opens, closes = first == 0, last == records.ends[row] - 1
     columns = {
         "draw": draw + 1,
         "aoi": records.aois[row],
@@ -55,13 +55,13 @@ def interval_table(paths: np.ndarray, records: Records) -> pd.DataFrame:
     }
     if records.times is not None:
         columns["seconds"] = _durations(records.times, first, last).round(9)
-    return pd.DataFrame(columns)
+    return pd.DataFrame(columns)[bound >= 0].reset_index(drop=True)
 
 
 def survival_curve(intervals: pd.DataFrame, records: Records, state: int) -> pd.Series:
     """Kaplan-Meier: the share of dwells that outlast each duration, of those seen to begin."""
     dwells = intervals[(intervals.bound == state) & (intervals.first_frame > records.frames[0])]
-    ended = dwells.last_frame < records.frames[-1]
+    ended = dwells.code == state
     # A dwell that is cut off had no chance to end in its last frame.
     ticks = (dwells[f"{records.clock.unit}s"] / records.clock.tick).round() - (1 - ended)
     counts = ended.groupby(ticks).agg(["sum", "size"])

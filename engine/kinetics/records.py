@@ -1,19 +1,23 @@
 """From a fit to the evidence that a chain sees: one likelihood ratio per AOI and frame."""
 
 import os
-from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeAlias
+from typing import TypeAlias, Unpack
 
 import numpy as np
 import xarray as xr
+from scipy.special import expit
 
 from spotfuse.errors import InputError
 from spotfuse.kernels.blocks import spans
 from spotfuse.kinetics.clock import Clock
+from spotfuse.kinetics.selection import Selection, describe_left_out, frame_limits, left_out, losses
+from spotfuse.kinetics.start import find_start
 from spotfuse.results import HasPosterior
 from spotfuse.results.diagnostics import stored_doubts
+from spotfuse.style import channel_label
 
 Source: TypeAlias = "HasPosterior | xr.Dataset | str | os.PathLike[str]"
 
@@ -40,9 +44,16 @@ class Records:
     log_ratio: np.ndarray  # (aoi, frame) bound over unbound; 0 where the image is unusable
     switch_ratio: np.ndarray  # (aoi, frame) likewise, of a switch since the last frame over none
     is_control: np.ndarray  # (aoi,) known to hold no target
+    ends: np.ndarray  # (aoi,) frames until the target is lost; later ones carry no evidence
     clock: Clock
     cautions: list[str]  # that go with every result
     detected: bool | None  # whether the targets bind more than chance gives; None if unknown
+    keep_outliers: bool
+
+    @property
+    def watched(self) -> np.ndarray:
+        """(aoi, frame) whether the record has not ended."""
+        return np.arange(len(self.frames)) < self.ends[:, None]
 
     def counted_in(self, unit: str) -> "Records":
         return (
@@ -64,7 +75,23 @@ class Records:
             log_ratio=self.log_ratio[rows],
             switch_ratio=self.switch_ratio[rows],
             is_control=self.is_control[rows],
+            ends=self.ends[rows],
         )
+
+    def since(self, frame: int) -> "Records":
+        """From this frame number on, less the AOIs that end before it."""
+        if not (first := int(self.frames.searchsorted(frame))):
+            return self
+        frames, times = self.frames[first:], None if self.times is None else self.times[first:]
+        return replace(
+            self,
+            frames=frames,
+            times=times,
+            log_ratio=self.log_ratio[:, first:],
+            switch_ratio=self.switch_ratio[:, first:] * (frames > frames[0]),
+            ends=self.ends - first,
+            clock=Clock.of(self.clock.unit, frames, times),
+        ).only(self.ends > first)
 
     @cached_property
     def blocks(self) -> list[tuple[slice, np.ndarray]]:
@@ -103,10 +130,15 @@ def posterior_of(source: Source) -> xr.Dataset:
 def read_records(
     source: Source,
     channel: str | int | None = None,
-    unit: str = "frame",
-    controls: Iterable[int] = (),
+    unit: str | None = "frame",
+    **selection: Unpack[Selection],
 ) -> list[Records]:
-    """One `Records` per channel, or only that of `channel` (a name, or a position from 0)."""
+    """One `Records` per channel, or only that of `channel` (a name, or a position from 0).
+
+    With no `unit` they count in seconds, if every one's time stamps allow it.
+    """
+    for name in selection.keys() - Selection.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument {name!r}")
     posterior = posterior_of(source)
     names = [str(name) for name in posterior["channel"].values]
     if channel is None:
@@ -121,7 +153,7 @@ def read_records(
     # The adaptive model scores the controls as it does the targets. cosmos leaves them no evidence.
     on_target = posterior["on_target"].values.astype(bool)
     scored = on_target | ("evidence" in posterior)
-    named = list(controls)
+    named = list(selection.get("controls", ()))
     for aoi in np.setdiff1d(named, posterior["aoi"].values[scored]):
         raise InputError(
             f"AOI {aoi} was not fitted as on-target, so it has no likelihood ratios "
@@ -131,19 +163,62 @@ def read_records(
         posterior["mask"].values.astype(bool) if "mask" in posterior.variables else True
     )
     is_control = np.isin(posterior["aoi"].values, named) | ~on_target
-    return [_channel(posterior.isel(channel=c), names[c], in_use, is_control, unit) for c in chosen]
+    excluded = left_out(posterior, selection.get("exclude", ()))
+    remarks = describe_left_out(posterior, excluded & in_use)
+
+    frames = posterior["frame"].values
+    Clock.of("frame", frames, None)  # which refuses frames out of order
+    start, end = frame_limits(frames, selection)
+    posterior = posterior.isel(frame=slice(frames.searchsorted(end, "right")))
+    # A binder leaves with its target, perhaps in the last frame that shows it: drop that one too.
+    last = frames.searchsorted(losses(posterior, selection))
+    ends = np.minimum(last - (last < len(frames)), posterior.sizes["frame"])
+    found = []
+    for c in chosen:
+        own, keep = posterior.isel(channel=c), selection.get("keep_outliers", False)
+        records = _channel(own, names[c], in_use & ~excluded, is_control, ends, keep)
+        first = _start(own, records) if start is None else start
+        records = records.since(first)
+        if records.is_control.all():
+            raise InputError(
+                f"{channel_label(names[c])} has no usable on-target AOI, so it has no kinetics"
+            )
+        records.cautions.extend(remarks)
+        if start is None and first > frames[0]:
+            records.cautions.append(f"Time starts at frame {first}, where the binder arrives.")
+        if lost := (records.ends < len(records.frames)).sum():
+            records.cautions.append(f"{lost} of the records end early, where the target is lost.")
+        found.append(records)
+    if unit is not None:
+        return [records.counted_in(unit) for records in found]
+    with suppress(InputError):
+        return [records.counted_in("second") for records in found]
+    return found
+
+
+def _start(posterior: xr.Dataset, records: Records) -> int:
+    def chances(name: str, own: Records) -> np.ndarray:
+        values = posterior[name].sel(aoi=own.aois).transpose("aoi", "frame", ...).values
+        return np.where(own.watched.T, values.T, np.nan).T
+
+    spots = chances("p_present", records) if "p_present" in posterior else None
+    return int(records.frames[find_start(expit(chances("log_odds", records.targets())), spots)])
 
 
 def _channel(
-    posterior: xr.Dataset, name: str, in_use: np.ndarray, is_control: np.ndarray, unit: str
+    posterior: xr.Dataset,
+    name: str,
+    in_use: np.ndarray,
+    is_control: np.ndarray,
+    ends: np.ndarray,
+    keep_outliers: bool,
 ) -> Records:
     def read(variable: str) -> np.ndarray:
         values = posterior[variable].broadcast_like(posterior["log_odds"])
         return values.transpose("aoi", "frame").values
 
-    rows = in_use & ~np.isnan(read("log_odds")).all(axis=1)
-    if not (rows & ~is_control).any():
-        raise InputError(f"channel {name} has no usable on-target AOI, so it has no kinetics")
+    watched = np.arange(posterior.sizes["frame"]) < ends[:, None]
+    rows = in_use & (watched & ~np.isnan(read("log_odds"))).any(axis=1)
     if "evidence" in posterior:
         log_ratio, switch = (
             read(each)[rows].astype(float) for each in ("evidence", "switch_evidence")
@@ -151,7 +226,7 @@ def _channel(
         switch[:, 0] = 0  # the posterior may have been cut to start later
     else:
         if not posterior["prior_log_odds"].ndim and not np.isfinite(posterior["prior_log_odds"]):
-            raise InputError(f"prior_log_odds of channel {name} is not finite")
+            raise InputError(f"prior_log_odds of {channel_label(name)} is not finite")
         with np.errstate(invalid="ignore"):  # a prior that is certain leaves no ratio
             log_ratio = read("log_odds")[rows].astype(float) - read("prior_log_odds")[rows]
         log_ratio, switch = log_ratio.clip(-CERTAIN, CERTAIN), np.zeros(log_ratio.shape)
@@ -160,17 +235,18 @@ def _channel(
     cautions = [each.headline for each in stored_doubts(posterior) if each.channel in (None, name)]
     if not is_control[rows].any() and "settings" in posterior.attrs:
         cautions.append(NO_CONTROLS if "evidence" in posterior else UNSCORED_CONTROLS)
-    ratios, clock = map(np.nan_to_num, (log_ratio, switch)), Clock.of(unit, frames, times)
-    detected = bool(posterior["p_binding"] > 0.5) if "p_binding" in posterior else None
+    log_ratio, switch = (np.nan_to_num(each) * watched[rows] for each in (log_ratio, switch))
     return Records(
         name,
         aois,
         frames,
         times,
-        next(ratios),
-        next(ratios),
+        log_ratio,
+        switch,
         is_control[rows],
-        clock,
+        ends[rows],
+        Clock.of("frame", frames, None),
         cautions,
-        detected,
+        bool(posterior["p_binding"] > 0.5) if "p_binding" in posterior else None,
+        keep_outliers,
     )

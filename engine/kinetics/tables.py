@@ -17,10 +17,15 @@ def check_level(level: float) -> None:
 
 def annotate(table: pd.DataFrame, fits: Sequence[ChainFit], notes: Iterable[str]) -> pd.DataFrame:
     """Say in `attrs` what the constants are, and what the reader should know about them."""
-    notes = [*notes, *fits[0].records.cautions]
+    records = fits[0].records
+    notes = [*notes, *records.cautions]
     if not all(fit.converged for fit in fits):
         notes.append("A chain did not converge, so treat its estimates as rough.")
-    table.attrs = {"unit": fits[0].records.clock.meaning, "notes": notes}
+    table.attrs = {
+        "unit": records.clock.meaning,
+        "notes": notes,
+        "start_frame": int(records.frames[0]),
+    }
     return table
 
 
@@ -30,8 +35,9 @@ def by_channel(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
     if len(tables) == 1:
         return first
     joined = pd.concat(tables, names=["channel"])
-    notes = [f"{name}: {note}" for name, table in tables.items() for note in table.attrs["notes"]]
-    joined.attrs = {**first.attrs, "notes": notes}
+    notes = [f"{n}: {note}" for n, t in tables.items() for note in t.attrs.get("notes", ())]
+    joined.attrs = {key: {n: t.attrs[key] for n, t in tables.items()} for key in first.attrs}
+    joined.attrs |= {"unit": first.attrs["unit"], "notes": notes} if "notes" in first.attrs else {}
     return joined
 
 

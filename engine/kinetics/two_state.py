@@ -7,7 +7,9 @@ import pandas as pd
 
 from spotfuse.kinetics.chains import ControlledChain, DwellChain
 from spotfuse.kinetics.fitting import ChainFit, fit_chain
+from spotfuse.kinetics.outliers import events_and_longest, find_outliers
 from spotfuse.kinetics.records import Records
+from spotfuse.kinetics.selection import name_aois
 from spotfuse.kinetics.tables import COLUMNS, annotate
 
 STATES = ("unbound", "bound")
@@ -46,13 +48,24 @@ def plain_answer(fit: ChainFit, state: int, estimate: np.ndarray) -> tuple[np.nd
 
 
 class Rates:
-    """Of one channel. With controls, only the binding that exceeds theirs counts."""
+    """Of one channel. With controls, only the binding that exceeds theirs counts.
+
+    `every` record is given, `records` are those that are no outliers, and `targets` no controls.
+    """
 
     def __init__(self, records: Records) -> None:
-        self.records = records
+        self.every = self.records = records
         self.controlled, detected = None, records.detected is not False
         self.targets = replace(records.targets(), detected=detected)
         self.plain = fit_two_state(self.targets)
+        odd = find_outliers(self.bound(records) > 0.5, records.is_control)
+        odd = {why: rows for why, rows in odd.items() if rows.any() and not records.keep_outliers}
+        if odd:
+            notes = [f"Left out, for {why}: {name_aois(records.aois[odd[why]])}." for why in odd]
+            records = records.only(~np.any(list(odd.values()), axis=0))
+            self.records = records = replace(records, cautions=records.cautions + notes)
+            self.targets = replace(records.targets(), detected=detected)
+            self.plain = fit_two_state(self.targets)
         if records.detected and not occurs(self.plain, 1):
             self.targets = replace(self.targets, detected=False)
         if records.is_control.any():
@@ -72,6 +85,26 @@ class Rates:
     def fit(self) -> ChainFit:
         return self.controlled or self.plain
 
+    def bound(self, records: Records, fit: ChainFit | None = None) -> np.ndarray:
+        """(aoi, frame) chance of being bound, by a chain of the targets; NaN past the end."""
+        if not len(records.aois):
+            return np.empty(records.log_ratio.shape)
+        chance = replace(fit or self.plain, records=records).bound_probability()
+        detected = records.is_control | bool(self.targets.detected)
+        return np.where(records.watched, chance * detected[:, None], np.nan)
+
+    def beside_controls(self) -> pd.DataFrame:
+        """What the targets and the controls show when they are scored alike."""
+        records, rows = self.records, {}
+        bound = (replace(self.plain, records=records).bound_probability() > 0.5) & records.watched
+        events, _ = events_and_longest(bound)
+        for kind, own in (("targets", ~records.is_control), ("controls", records.is_control)):
+            if frames := records.ends[own].sum():
+                count, share = events[own].sum(), bound[own].sum() / frames
+                rows[kind] = own.sum(), (events[own] > 0).mean(), share, 1000 * count / frames
+        columns = ["aois", "share_ever_bound", "share_of_frames_bound", "events_per_1000_frames"]
+        return pd.DataFrame.from_dict(rows, "index", columns=columns).rename_axis("kind")
+
     def table(self, level: float) -> pd.DataFrame:
         fit, clock = self.fit, self.targets.clock
         chances = fit.intervals(lambda parameters: parameters[..., 1:3], level)
@@ -84,10 +117,8 @@ class Rates:
                 rows[state], remarks = plain_answer(self.plain, state, rows[state])
                 notes += remarks
         # exp(-(kon + koff) tick) is how much of a frame's state survives to the next.
-        if clock.unit == "second" and not notes and np.prod(1 - chances[:, 0]) < 0.1:
-            notes.append(
-                "Dwells are shorter than a frame, so the rates per second may be far higher."
-            )
+        if clock.continuous and not notes and np.prod(1 - chances[:, 0]) < 0.1:
+            notes.append("Dwells are shorter than a frame, so kon and koff may be far higher.")
         table = pd.DataFrame(rows, pd.Index(CONSTANTS, name="parameter"), COLUMNS)
         return annotate(table, [fit], notes)
 

@@ -17,7 +17,6 @@ from spotfuse.style import PLAIN, new_figure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from matplotlib.colors import Colormap
     from matplotlib.figure import Figure
 
 STRIP_FRAMES, MOST_STRIP_FRAMES = 15, 60
@@ -31,7 +30,7 @@ def plot_rastergram(fit: HasPosterior, channel: str | None = None, sort: bool = 
         raise InputError("there is no rastergram to draw: no on-target AOI is in use")
     figure = new_figure(10, min(5.5, 1.8 + 0.2 * len(raster.aois)))
     axes = figure.subplots()
-    colours = _colour_map((style.GAP, style.BOUND), style.NO_VALUE)
+    colours = style.colour_map((style.GAP, style.BOUND), style.NO_VALUE)
     image = axes.imshow(raster.values, colours, aspect="auto", interpolation="nearest")
     image.set_clim(0, 1)
     for axis, numbers, most in ((axes.xaxis, raster.frames, 10), (axes.yaxis, raster.aois, 20)):
@@ -101,24 +100,12 @@ def draw_strip(
     pictures = selection.pictures(posterior, data, aoi, frames, channel)
     for row, (picture, colours) in enumerate(pictures.values()):
         extent = (0, len(frames) - 1 + tile, row + tile, row)
-        colour_map = _colour_map(colours, style.GAP)
+        colour_map = style.colour_map(colours, style.GAP)
         axes.imshow(picture, colour_map, vmin=0, vmax=1, extent=extent, interpolation="nearest")
-    target = data.xy[aoi].detach().cpu().numpy()[frames, channel]
-    centre_x = np.arange(len(frames))[:, None] + (target[:, :1] + 0.5) / cell
-    centre_y = 1 + (target[:, 1:] + 0.5) / cell
-    x, y = (posterior[name].values[aoi, frames, channel] / cell for name in "xy")
-    kinds = selection.spot_kinds(posterior, aoi, channel)
-    for kind, colour in zip(kinds, (style.BOUND_RING, style.NONSPECIFIC), strict=True):
-        spots = (centre_x + x)[kind[frames]], (centre_y + y)[kind[frames]]
-        axes.scatter(*spots, s=300, facecolors="none", edgecolors=colour, linewidths=1)
+    for colour, (x, y) in selection.rings(posterior, data, aoi, frames, channel).items():
+        axes.scatter(x, 1 + y, s=300, facecolors="none", edgecolors=colour, linewidths=1)
     labels = [str(number) for number in posterior["frame"].values[frames]]
     axes.set_xticks(np.arange(len(frames)) + tile / 2, labels, fontsize="small")
     axes.set_yticks(np.arange(len(pictures)) + tile / 2, list(pictures))
     axes.set(xlim=(0, len(frames) - 1 + tile), ylim=(len(pictures) - 1 + tile, 0), frame_on=False)
     axes.tick_params(length=0, labeltop=True, labelbottom=False)
-
-
-def _colour_map(colours: Sequence[str], missing: str) -> "Colormap":
-    from matplotlib.colors import LinearSegmentedColormap
-
-    return LinearSegmentedColormap.from_list("", list(colours)).with_extremes(bad=missing)

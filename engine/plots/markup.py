@@ -7,9 +7,11 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 import numpy as np
+import xarray as xr
 from PIL import Image
 
-from spotfuse.plots.selection import Raster, Trace, tick_positions
+from spotfuse.data.dataset import Images
+from spotfuse.plots.selection import Raster, Trace, pictures, rings, tick_positions
 from spotfuse.style import BOUND, GAP, LINE_COLOURS, NO_VALUE
 
 RASTER_LIMITS = (400, 860)  # rows and columns: each keeps at least one pixel on the page
@@ -35,23 +37,43 @@ def png(shares: np.ndarray, colours: Sequence[str], missing: str) -> str:
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
 
-def strip_svg(
-    rows: dict[str, str], above: dict[str, list[str]], side: int, title: str, places: int
+def strip(
+    posterior: xr.Dataset,
+    data: Images,
+    aoi: int,
+    frames: np.ndarray,
+    channel: int,
+    places: int,
+    marked: int | None = None,
 ) -> str:
-    """Rows of images (name: data URI of a mosaic) under rows of text, with room for `places`."""
+    """Rows of images under rows of text, with room for `places` frames. Rings mark fitted spots."""
+    above = {"frame": [str(number) for number in posterior["frame"].values[frames]]}
+    for label, name in (("p(specific)", "p_specific"), ("χ²", "chi2")):
+        values = posterior.variables[name].values[aoi, frames, channel]
+        above[label] = ["" if np.isnan(value) else f"{value:.2f}" for value in values]
     left, cell, top = 84, 860 / places, 16 * len(above) + 4
-    count, tile = len(next(iter(above.values()))), cell * side / (side + 1)
-    parts = []
+    tile = cell * data.side / (data.side + 1)
+    parts = [
+        f'<rect {_place(left + j * cell, 0, tile, top)} fill="{NO_VALUE}"/>'
+        for j in np.flatnonzero(frames == marked)
+    ]
     for i, (name, texts) in enumerate(above.items()):
         parts.append(_text(left - 8, 16 * i + 10, name, "end"))
         parts += [_text(left + j * cell + tile / 2, 16 * i + 10, t) for j, t in enumerate(texts)]
-    for i, (name, uri) in enumerate(rows.items()):
+    rows = pictures(posterior, data, aoi, frames, channel)
+    for i, (name, picture) in enumerate(rows.items()):
         parts.append(_text(left - 8, top + i * cell + tile / 2, name, "end"))
-        parts.append(_image(left, top + i * cell, (count - 1) * cell + tile, tile, uri))
-    return _svg(960, top + len(rows) * cell, title, parts)
+        width = (len(frames) - 1) * cell + tile
+        parts.append(_image(left, top + i * cell, width, tile, png(*picture, GAP)))
+    for colour, spots in rings(posterior, data, aoi, frames, channel).items():
+        for x, y in spots.T * cell + (left, top + cell):
+            parts.append(
+                f'<circle cx="{x:.1f}" cy="{y:.1f}" r="11" fill="none" stroke="{colour}"/>'
+            )
+    return _svg(960, top + len(rows) * cell, "raw and fitted images", parts)
 
 
-def raster_svg(raster: Raster) -> str:
+def raster_svg(raster: Raster, what: str = "p(specific)") -> str:
     rows, columns = raster.values.shape
     left, top, width = 84, 26, RASTER_LIMITS[1]
     height = rows * min(18, RASTER_LIMITS[0] // rows)
@@ -61,7 +83,7 @@ def raster_svg(raster: Raster) -> str:
         _box(left, top, width, height),
         _text(left + width / 2, top + height + 30, "frame"),
         _text(left - 8, 10, "AOI", "end"),
-        _text(left + width - 120, 10, "p(specific)  0", "end"),
+        _text(left + width - 120, 10, f"{what}  0", "end"),
         _image(left + width - 114, 5, 100, 10, scale),
         _box(left + width - 114, 5, 100, 10),
         _text(left + width, 10, "1", "end"),
@@ -72,7 +94,7 @@ def raster_svg(raster: Raster) -> str:
         x = left + (j + 0.5) * width / columns
         parts.append(f'<path class="frame" d="M{x:.1f} {top + height}v4"/>')
         parts.append(_text(x, top + height + 14, raster.frames[j]))
-    return _svg(960, top + height + 40, "p(specific) by AOI and frame", parts)
+    return _svg(960, top + height + 40, f"{what} by AOI and frame", parts)
 
 
 def trace_svg(trace: Trace) -> str:

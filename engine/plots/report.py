@@ -14,6 +14,7 @@ from spotfuse.data import Dataset
 from spotfuse.data.dataset import Images, as_fitted
 from spotfuse.files import atomic_write
 from spotfuse.plots import markup, selection
+from spotfuse.plots.binding import Binding
 from spotfuse.results import HasPosterior
 from spotfuse.results.diagnostics import Finding, checks, find_problems, stored_doubts
 from spotfuse.results.posterior import MEANINGS, fit_settings, prior_settings
@@ -21,6 +22,7 @@ from spotfuse.results.summary import SCORES, describe_model, format_number, summ
 
 MOST_CHANNELS = len(style.LINE_COLOURS)
 STRIP_FRAMES, WORST_AOIS, TRACE_STEPS = 14, 4, 240
+HARMFUL_AOIS, CONTROL_LIMITS, MOST_KINETIC_IMAGES = 10, (150, markup.RASTER_LIMITS[1]), 2_000_000
 FACTS_SHOWN_ELSEWHERE = (
     "converged",
     "level",
@@ -52,12 +54,15 @@ def render_report(fit: HasPosterior, data: Images) -> str:
     posterior, findings = fit.posterior, diagnose(fit, data)
     channels = range(min(posterior.sizes["channel"], MOST_CHANNELS))
     page = Template(files("spotfuse.plots").joinpath("report.html").read_text(encoding="utf-8"))
-    return page.substitute(
-        title=escape(f"spotfuse fit of {data.name}" if data.name else "spotfuse fit"),
+    binding, sampled = _sampled_binding(posterior)
+    body = page.substitute(
         overview=_overview(posterior, data.side),
         findings=_findings(posterior, findings),
         estimates=_estimates(posterior),
-        rastergrams="".join(_rastergram(posterior, channel) for channel in channels),
+        sampled=sampled,
+        rates=binding.rates_html(),
+        harmful=_harmful(binding),
+        rastergrams="".join(_rastergram(posterior, c) + _controls(binding, c) for c in channels),
         examples="".join(_example(posterior, data, channel) for channel in channels),
         chi2_sd=f"{math.sqrt(2) / data.side:.2f}",
         worst=_worst(posterior, data),
@@ -66,6 +71,7 @@ def render_report(fit: HasPosterior, data: Images) -> str:
         traces="".join(map(markup.trace_svg, selection.traces(posterior, TRACE_STEPS))),
         facts=_facts(posterior),
     )
+    return style.page(f"spotfuse fit of {data.name}" if data.name else "spotfuse fit", body)
 
 
 def _overview(posterior: xr.Dataset, side: int) -> str:
@@ -102,6 +108,7 @@ def _estimates(posterior: xr.Dataset) -> str:
     for row, values in zip(summary.index, summary.to_numpy(), strict=True):
         name = row.partition("[")[0]
         meaning = selection.with_units((MEANINGS | SCORES).get(name, ""), name)
+        values = np.where(abs(values) < 1e-4 * np.fmax.reduce(abs(values)), 0, values)
         rows.append(
             [row, format_number(values[0]) or "n/a", *map(format_number, values[1:]), meaning]
         )
@@ -147,13 +154,40 @@ def _worst(posterior: xr.Dataset, data: Images) -> str:
 
 
 def _strip(posterior: xr.Dataset, data: Images, aoi: int, frames: np.ndarray, channel: int) -> str:
-    rows = selection.pictures(posterior, data, aoi, frames, channel)
-    pictures = {name: markup.png(row, colours, style.GAP) for name, (row, colours) in rows.items()}
-    above = {"frame": [str(number) for number in posterior["frame"].values[frames]]}
-    for label, name in (("p(specific)", "p_specific"), ("χ²", "chi2")):
-        values = posterior[name].values[aoi, frames, channel]
-        above[label] = ["" if np.isnan(value) else f"{value:.2f}" for value in values]
-    return markup.strip_svg(pictures, above, data.side, "raw and fitted images", STRIP_FRAMES)
+    return markup.strip(posterior, data, aoi, frames, channel, STRIP_FRAMES)
+
+
+def _sampled_binding(posterior: xr.Dataset) -> tuple[Binding, str]:
+    """Of every AOI, rejected or not, or of a regular sample if that would take too long."""
+    step = -(-posterior["p_specific"].size // MOST_KINETIC_IMAGES)
+    sample = posterior.isel(aoi=slice(None, None, step)).drop_encoding()
+    return Binding(sample), f" These are from one AOI in {step}." * (step > 1)
+
+
+def _controls(binding: Binding, channel: int) -> str:
+    if (rates := binding.channels.get(channel)) is None or not rates.records.is_control.any():
+        return ""
+    counts = rates.beside_controls()
+    rows = [[kind, *map(format_number, row)] for kind, *row in counts.itertuples()]
+    header = ["", *(name.replace("_", " ").replace("aois", "AOIs") for name in counts)]
+    controls = rates.every.only(rates.every.is_control)
+    bound = xr.DataArray(rates.bound(controls), {"aoi": controls.aois, "frame": controls.frames})
+    bound = bound.reindex(frame=binding.posterior["frame"].values).expand_dims("channel", 2)
+    every = ("aoi", np.ones(len(controls.aois), bool))
+    as_targets = xr.Dataset({"p_specific": bound, "on_target": every, "mask": every})
+    picture = markup.raster_svg(selection.Raster.of(as_targets, 0, CONTROL_LIMITS), "p(bound)")
+    return f"<h3>Controls, scored as targets are</h3>{picture}{markup.table(header, rows)}"
+
+
+def _harmful(binding: Binding) -> str:
+    odd = binding.ranking.query("fault != ''")[:HARMFUL_AOIS]
+    if not len(odd):
+        return "<p>No AOI stands out.</p>"
+    rows = [
+        [str(row.Index), f"{row.score:.1f}", row.fault, "yes" if row.counted else "no"]
+        for row in odd.itertuples()
+    ]
+    return markup.table(["AOI", "score", "fault", "counts in the rates"], rows)
 
 
 def _rounds(posterior: xr.Dataset) -> str:

@@ -10,7 +10,14 @@ from spotfuse.errors import InputError
 from spotfuse.files.netcdf import units
 from spotfuse.results.diagnostics import compare
 from spotfuse.results.posterior import global_names
-from spotfuse.style import GREYS, RESIDUAL_COLOURS, RESIDUAL_LIMIT
+from spotfuse.style import (
+    BOUND_RING,
+    GREYS,
+    NONSPECIFIC,
+    RESIDUAL_COLOURS,
+    RESIDUAL_LIMIT,
+    channel_label,
+)
 
 
 def locate(posterior: xr.Dataset, dim: str, label: int | str | None) -> int:
@@ -24,6 +31,13 @@ def locate(posterior: xr.Dataset, dim: str, label: int | str | None) -> int:
         known = ", ".join(map(str, shown))
         raise InputError(f"the fit has no {dim.replace('aoi', 'AOI')} {label}; it has {known}")
     return int(found[0])
+
+
+def first_place(
+    posterior: xr.Dataset, aoi: int | None, frame: int | None, channel: str | None
+) -> tuple[int, int | None, int]:
+    position = None if frame is None else locate(posterior, "frame", frame)
+    return locate(posterior, "aoi", aoi), position, locate(posterior, "channel", channel)
 
 
 def pictures(
@@ -59,8 +73,21 @@ def describe_record(posterior: xr.Dataset, aoi: int | None, channel: int) -> str
         kind += "" if posterior["mask"].values[aoi] else ", excluded from the fit"
         parts.append(f"AOI {posterior['aoi'].values[aoi]} ({kind})")
     if posterior.sizes["channel"] > 1:
-        parts.append(f"{'channel' if parts else 'Channel'} {posterior['channel'].values[channel]}")
+        name = posterior["channel"].values[channel]
+        parts.append(channel_label(name, "channel" if parts else "Channel"))
     return ", ".join(parts)
+
+
+def rings(
+    posterior: xr.Dataset, data: Images, aoi: int, frames: np.ndarray, channel: int
+) -> dict[str, np.ndarray]:
+    """By colour, the fitted spots' x and y (2, n) in a strip whose cell j starts at x = j."""
+    target = data.pick(*np.broadcast_arrays(aoi, frames, channel))[1].detach().numpy().T[..., None]
+    away = np.stack([posterior.variables[name].values[aoi, frames, channel] for name in "xy"])
+    places = (target + away + 0.5) / (data.side + 1)
+    places[0] += np.arange(len(frames))[:, None]
+    kinds = zip((BOUND_RING, NONSPECIFIC), spot_kinds(posterior, aoi, channel), strict=True)
+    return {colour: places[:, kind[frames]] for colour, kind in kinds}
 
 
 def with_units(text: str, name: str) -> str:
@@ -86,6 +113,22 @@ def spot_kinds(posterior: xr.Dataset, aoi: int, channel: int) -> tuple[np.ndarra
     likeliest = np.arange(p_theta.shape[1]) == p_theta.argmax(1)[:, None]
     specific = likeliest & (call == 1)[:, None]
     return specific, (p_present > 0.5) & ~specific
+
+
+def trace_points(posterior: xr.Dataset, aoi: int, channel: int, name: str) -> list[tuple]:
+    """(kind, frame numbers, mean, lower, upper) of the other spots and the specific ones, or of
+    the image. A variable that has no interval repeats its value."""
+    ends = ("", "_lower", "_upper") if f"{name}_lower" in posterior else ("",) * 3
+    values = [posterior.variables[name + end].values[aoi, :, channel] for end in ends]
+    shown = {"image": np.ones(len(values[0]), bool)}
+    if values[0].ndim == 2:
+        shown = dict(
+            zip(("other", "specific"), spot_kinds(posterior, aoi, channel)[::-1], strict=True)
+        )
+    numbers = posterior["frame"].values
+    return [
+        (kind, numbers[at.nonzero()[0]], *(v[at] for v in values)) for kind, at in shown.items()
+    ]
 
 
 def target_rows(posterior: xr.Dataset) -> np.ndarray:

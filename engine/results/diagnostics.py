@@ -19,6 +19,7 @@ from spotfuse.model.adaptive.survey import MOST_CROWDED
 from spotfuse.results.cameras import fitted_pixels
 from spotfuse.results.posterior import fit_settings, prior_settings
 from spotfuse.results.residuals import SCENE_VARIABLES, Scene, residuals
+from spotfuse.style import channel_label
 
 SAMPLED_IMAGES, SAMPLED_PIXELS = 100_000, 400_000
 FEWEST_SPOTS = 20
@@ -35,7 +36,8 @@ class Finding(NamedTuple):
 
     @property
     def title(self) -> str:
-        return f"Channel {self.channel}: {self.headline}" if self.channel else self.headline
+        where = f"{channel_label(self.channel, 'Channel')}: " if self.channel else ""
+        return where + self.headline
 
 
 class Comparison(NamedTuple):

@@ -8,6 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from spotfuse.results.posterior import fit_settings, global_names
+from spotfuse.style import channel_label
 
 SCORES = {
     "mcc": "Matthews correlation of the calls with the labels",
@@ -49,7 +50,7 @@ def undetected(posterior: xr.Dataset) -> list[str]:
         return []
     columns = (posterior[name].values for name in ("channel", "p_binding", "pi_upper"))
     return [
-        f"{f'Channel {channel}' if posterior.sizes['channel'] > 1 else 'Result'}: "
+        f"{channel_label(channel, 'Channel') if posterior.sizes['channel'] > 1 else 'Result'}: "
         f"no specific binding detected; pi is below {upper:.2g}."
         for channel, chance, upper in zip(*columns, strict=True)
         if chance < 0.5

@@ -42,11 +42,16 @@ def old_results():
     return contents("r")
 
 
-def test_a_refit_removes_what_was_made_from_the_old_fit_and_nothing_else(monkeypatch):
-    monkeypatch.setenv("MPLBACKEND", "agg")
-    for line in (f"fit a.nc {FIT} --matlab", "kinetics r --no-plots", "export r", "show r"):
+def test_a_refit_removes_what_was_made_from_the_old_fit_and_nothing_else():
+    for line in (f"fit a.nc {FIT} --matlab", "kinetics r --no-plots", "export r"):
         assert command(line) == 0
-    mine = ["aoi2.png", "draft.part", "kinetics/states.png", "tapqir/cosmos_params.mat"]
+    mine = [
+        "aoi2.png",
+        "rejected.csv",
+        "draft.part",
+        "kinetics/states.png",
+        "tapqir/cosmos_params.mat",
+    ]
     for name in mine:
         Path("r", name).write_text("mine")
     Path("r/kinetics/rates.csv").write_text("edited")

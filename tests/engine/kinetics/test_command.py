@@ -37,7 +37,8 @@ def test_the_command_writes_what_the_functions_return(run, tmp_path, capsys):
     source = binding(channels=2, times=np.arange(200) / 2).assign_coords(channel=["=1+1", "$^$/"])
     save(source, tmp_path)
     assert run(tmp_path, "--seed", 3) == 0
-    assert "rate per second" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "rate per second" in printed and "per frame" not in printed
 
     def read(name):
         return pd.read_csv(tmp_path / "kinetics" / f"{name}.csv")

@@ -70,7 +70,7 @@ def test_doubtful_frames_do_not_split_dwells():
     table = kinetics.rates(posterior(noisy_ratios(random, states, separation=2)))
     assert list(table.index) == ["kon", "koff"]
     assert list(table.columns) == ["mean", "lower", "upper"]
-    assert table.attrs == {"unit": "probability per frame", "notes": []}
+    assert table.attrs == {"unit": "probability per frame", "notes": [], "start_frame": 1}
     np.testing.assert_allclose(table["mean"], [0.02, 0.2], rtol=0.08)
 
 

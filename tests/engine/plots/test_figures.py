@@ -4,13 +4,10 @@ import matplotlib
 import numpy as np
 import pytest
 from fitted import ideal_posterior, tapqir_posterior
-from matplotlib.backend_bases import KeyEvent, MouseEvent
 
 from harness.tapqir_fit import tapqir_data
 from spotfuse import Fit, InputError, plots, simulate
 from spotfuse.plots import selection
-from spotfuse.plots.record import RecordView
-from spotfuse.style import new_figure
 
 DATA = tapqir_data(aoi_numbers=[7, 3, 9, 20, 21, 22], frame_numbers=range(101, 301))
 FIT = Fit(tapqir_posterior(DATA))
@@ -90,27 +87,3 @@ def test_odd_names_and_masked_aois_draw_and_leave_no_trace():
 def test_unknown_labels_are_named(options, message):
     with pytest.raises(InputError, match=message):
         plots.plot_images(FIT, DATA, **options)
-
-
-def test_keys_and_clicks_move_the_view():
-    data = simulate(aois=2, controls=0, frames=40, channels=2)
-    view = RecordView(new_figure(12, 10), Fit(ideal_posterior(data)), data, 1, 1, None)
-    canvas = view.figure.canvas
-    view.listen()
-    for key, expected in [
-        ("left", (0, 0, 0)),
-        ("right", (0, 1, 0)),
-        ("pagedown", (0, 16, 0)),
-        ("down", (1, 16, 0)),
-        ("down", (1, 16, 0)),
-        ("c", (1, 16, 1)),
-        ("z", (1, 16, 1)),
-    ]:
-        canvas.callbacks.process("key_press_event", KeyEvent("key_press_event", canvas, key))
-        assert (view.aoi, view.frame, view.channel) == expected
-    assert view.figure.get_suptitle() == "AOI 2 (on target), channel channel1"
-    shown = view.traces["chi2"].lines[0].get_ydata()
-    np.testing.assert_array_equal(shown, view.posterior["chi2"][1, :, 1])
-    click = MouseEvent("click", canvas, *view.traces["x"].transData.transform((33, 0)), 1)
-    canvas.callbacks.process("button_press_event", click)
-    assert view.frame == 32 and view.strip.get_xticklabels()[-1].get_text() == "40"

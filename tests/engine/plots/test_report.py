@@ -7,6 +7,7 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+import xarray as xr
 from fitted import ideal_posterior, tapqir_posterior
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -58,6 +59,19 @@ def test_an_adaptive_fit_is_reported_with_what_was_checked():
     assert "{" not in text.partition("This run")[2] and "positions" not in text
     for figure in (plots.plot_convergence(result), plots.plot_aoi(result, data, 1)):
         figure.savefig(io.BytesIO(), dpi=30)
+
+
+def test_the_rates_stand_beside_the_controls_and_their_cautions():
+    data = simulate(aois=6, controls=4, frames=80, side=7, kon=0.05, koff=0.2, channels=2)
+    posterior = ideal_posterior(data)
+    evidence = xr.where(data.truth["theta"] > 0, 20.0, -20.0).transpose(*posterior["call"].dims)
+    evidence[..., 1] = -20
+    posterior["evidence"] = posterior["call"].dims, evidence.values
+    posterior["switch_evidence"] = 0 * posterior["evidence"]
+    text = " ".join(Page(render_report(Fit(posterior), data)).text.split())
+    assert re.search(r"koff 0\.[12]\d+ ", text) and "Controls, scored as targets are" in text
+    assert "koff unknown unknown unknown probability per frame The targets bind no more" in text
+    assert "controls 4 0 0 0" in text and "hannel channel" not in text
 
 
 def test_users_text_stays_text():

@@ -7,13 +7,13 @@ from PIL import Image
 from harness.tapqir_fit import tapqir_data
 from spotfuse import Fit, save
 from spotfuse.cli import main
-from spotfuse.plots import record
 
 
 @pytest.fixture
 def show(tmp_path, monkeypatch):
     """Runs the command on a fit that excluded an AOI, and returns its exit status or message."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("spotfuse.plots.viewer.server.Viewer.wait", lambda self, _: self.close())
     save(tapqir_data(), "data.nc")
     path = tmp_path / "data.nc"
     Fit(tapqir_posterior(tapqir_data().excluding([5]), data_path=path)).save("fit")
@@ -35,15 +35,9 @@ def test_saves_a_picture_and_replaces_none_unasked(show, tmp_path):
     assert (tmp_path / "a.png").read_bytes() == before
 
 
-def test_without_a_window_it_saves_beside_the_fit_and_follows_moved_data(
-    show, tmp_path, monkeypatch
-):
-    from matplotlib import pyplot
-
-    monkeypatch.setattr(pyplot, "figure", lambda **_: record.new_figure(1, 1))
+def test_it_follows_data_that_moved_with_the_fit(show, tmp_path):
     (tmp_path / "data.nc").rename(tmp_path / "fit" / "data.nc")
-    assert show("fit/fit.nc", "--aoi", "4") == 0
-    assert (tmp_path / "fit" / "aoi4.png").exists()
+    assert show("fit/fit.nc", "--aoi", "4", "--level", "0.68") == 0
 
 
 def test_refusals_name_their_cause(show, tmp_path):
@@ -53,6 +47,8 @@ def test_refusals_name_their_cause(show, tmp_path):
     assert "no such file" in show("elsewhere", "--out", "a.png")
     save(tapqir_data(offset=80), "other.nc")
     assert "not the data that were fitted" in show("fit", "--data", "other.nc", "--out", "a.png")
+    assert "not the data that were fitted" in show("fit", "--data", "other.nc")
+    assert "cannot listen on port" in show("fit", "--port", "70000")
     (tmp_path / "data.nc").unlink()
     assert "give --data" in show("fit", "--out", "a.png")
     assert not (tmp_path / "a.png").exists()
