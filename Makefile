@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-lowest lint
+.PHONY: demo test test-slow test-lowest lint
 
 demo: .venv/installed
 	$(BIN)/spotfuse demo
 
 test: .venv/installed
 	$(BIN)/pytest -n 2
+
+test-slow: .venv/installed
+	$(BIN)/pytest -n 2 -m slow
 
 # The tests that lean hardest on the libraries, with each at its lower bound but for torch.
 test-lowest: .venv-lowest/installed

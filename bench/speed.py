@@ -60,11 +60,18 @@ class Speed(Study):
             report = tapqir.measure(python, path, self.device, priors=priors, steps=usual)
         peer = TAPQIR_STEPS * report.steps[0].seconds
         rows = [
-            [name, f"{s:.0f}", f"{release / s:.1f}", f"{peer / s:,.0f}", goal, verdict(release / s >= goal)]
+            [
+                name,
+                f"{s:.0f}",
+                f"{release / s:.1f}",
+                f"{peer / s:,.0f}",
+                goal,
+                verdict(release / s >= goal),
+            ]
             for name, s, goal in (("adaptive", default, 4), ("cosmos", cosmos, 5))
         ]
         return table(
-            f"Set A. Version 0.1.0 took {release:.0f} s, and Tapqir would take {peer / 3600:.0f} hours",
+            f"Set A. Version 0.1.0 took {release:.0f} s, and Tapqir would take {peer / 3600:.0f} h",
             "model | seconds | times sooner than 0.1.0 | than Tapqir | target | met",
             rows,
         )
@@ -72,7 +79,9 @@ class Speed(Study):
     def scenes(self) -> str:
         times = {}
         for name in SCENES:
-            data = spotfuse.extract(**spotfuse.film(name, frames=50 if self.quick else 400).extraction)
+            data = spotfuse.extract(
+                **spotfuse.film(name, frames=50 if self.quick else 400).extraction
+            )
             self.fit(data, 0, passes=3)  # compiles
             started = time.perf_counter()
             self.fit(data, 0)
@@ -96,7 +105,9 @@ class Speed(Study):
                 times.append(time.perf_counter() - started)
         warm = sorted(times[1:])[1]
         rows = [["`spotfuse fit` of 5,000 images", f"{warm:.1f}", 2.5, verdict(warm <= 2.5)]]
-        return table("The whole command, with its kernels cached", "command | seconds | target | met", rows)
+        return table(
+            "The whole command, with its kernels cached", "command | seconds | target | met", rows
+        )
 
 
 if __name__ == "__main__":

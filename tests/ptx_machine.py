@@ -23,7 +23,7 @@ COMPARISONS = {"eq": np.equal, "ne": lambda a, b: (a < b) | (a > b), "lt": np.le
 COMPARISONS |= {"le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
 ROUNDINGS = {"rpi": np.ceil, "rmi": np.floor, "rzi": np.trunc}
 ARITHMETIC = {
-    "bfe.u32": lambda a, start, length: (a >> start) & ((1 << length) - 1),
+    "bfe": lambda a, start, length: (a >> start) & ((1 << length) - 1),
     "mov": lambda a: a,
     "add": np.add,
     "sub": np.subtract,
@@ -141,6 +141,7 @@ class Warp:
             raise NotImplementedError(
                 f"this Triton writes an instruction that is not known here: {opcode}"
             )
+        assert opcode[-1] == "u32" or name != "bfe", "only the unsigned bfe is known here"
         result = function(*values).astype(dtype)
         return flushed(result) if "ftz" in opcode else result
 

@@ -37,6 +37,7 @@ def test_a_users_own_model_recovers_the_truth(run):
     assert found["estimates"] == pytest.approx(truth, rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_changed_prior_finds_dim_spots(run):
     found = run("own_model.py")
     assert found["own"].summary()["mean"]["mcc"] > found["paper"].summary()["mean"]["mcc"] + 0.15

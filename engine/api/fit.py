@@ -9,6 +9,7 @@ import xarray as xr
 
 from spotfuse.data.dataset import Images
 from spotfuse.files import load_posterior, save_posterior, write_csv
+from spotfuse.files.aoi_lists import set_aside_rejected
 from spotfuse.files.folders import replacing
 from spotfuse.plots import write_report
 from spotfuse.results.diagnostics import Finding, stored_doubts
@@ -69,6 +70,7 @@ class Fit:
         source = self.posterior.attrs.get("data_path")
         with replacing(folder, "fit", RESULT_FILES, overwrite, source) as new:
             self._write(new, data)
+            set_aside_rejected(Path(folder), self.posterior)
         self.posterior.encoding["source"] = str(Path(folder, "fit.nc").absolute())
 
     def _write(self, folder: Path, data: Images | None) -> None:

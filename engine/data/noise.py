@@ -64,7 +64,10 @@ class Steps(NamedTuple):
         change[~(abs(change) > 0).any((1, 2))] = np.nan  # a frame that was saved twice
         fine = filtered(change, CURVE) ** 2 / 2
         blurred = filtered(np.nan_to_num(change), BLUR, pad=True)
-        calm = blurred**2 < (CHANGED * (BLUR**2).sum()) ** 2 * 2 * mean_of(fine, None)
+        # The mean, unless bright and narrow spots have raised it far above most of the pixels.
+        most = np.quantile(np.nan_to_num(fine[:: len(fine) // 16 + 1]), 0.8) or np.inf
+        variance = min(mean_of(fine, None), 1.5 * most)
+        calm = blurred**2 < (CHANGED * (BLUR**2).sum()) ** 2 * 2 * variance
         return cls(
             np.where(calm, change**2 / 2, np.nan), np.where(calm[INNER], fine, np.nan), light
         )

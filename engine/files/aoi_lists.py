@@ -1,6 +1,8 @@
 """What people decide about a fit's AOIs: which are rejected, and when their targets were lost."""
 
+from contextlib import suppress
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +10,8 @@ import xarray as xr
 
 from spotfuse.errors import InputError
 from spotfuse.files.atomic import PathLike, atomic_write
-from spotfuse.files.folders import locked
+from spotfuse.files.fit_file import open_posterior
+from spotfuse.files.folders import FIT, locked
 from spotfuse.files.tables import Table, open_table, read_lines
 
 REJECTED = "rejected.csv"
@@ -53,6 +56,17 @@ def set_rejected(folder: Path, aoi: int, rejected: bool) -> None:
         text = "\n".join(lines).rstrip("\n") + f"\n{place}{aoi}" * rejected + "\n"
         with atomic_write(path, overwrite=True) as temporary:
             temporary.write_text(text, "utf-8")
+
+
+def set_aside_rejected(folder: Path, new: xr.Dataset) -> None:
+    """Before the fit `new` replaces one of other AOIs, whose numbers mean other molecules."""
+    if not (path := folder / REJECTED).exists() or not (folder / FIT).exists():
+        return
+    with suppress(InputError), open_posterior(folder) as old:
+        if any(old.attrs.get(n, "") == new.attrs.get(n) for n in ("fingerprint", "aoi_places")):
+            return
+    names = (path.with_suffix(f".earlier-{number}.csv") for number in count(1))
+    path.rename(next(name for name in names if not name.exists()))
 
 
 def read_losses(path: PathLike) -> dict[int, float]:

@@ -61,7 +61,7 @@ class Loop:
             self.workload.key[1].fill_(done)
             model.pace(done, self.schedule.rate(done))
             self._unread.append(torch.cat([self.one_pass()[None], model.trace()]))
-        if self.passes % model.pacing.check_every == 0 or self.passes in (
+        if self.passes % self.schedule.check_every == 0 or self.passes in (
             self.schedule.refine_from,
             self.schedule.end,
         ):
@@ -82,7 +82,7 @@ class Loop:
     def _review(self) -> None:
         """The only reads on the host: the stopping rule, the model's checks and checkpoints."""
         self.schedule.review(self.read_history(), self.model)
-        cooling_starts = 0 <= self.passes - self.schedule.cool_from < self.model.pacing.check_every
+        cooling_starts = 0 <= self.passes - self.schedule.cool_from < self.schedule.check_every
         if self.model.review(thorough=cooling_starts or self.passes == self.schedule.refine_from):
             self.one_pass = Pass(self.model, self.workload)
         if self.checkpoints and not self.done and self.checkpoints.due():

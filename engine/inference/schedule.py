@@ -15,7 +15,6 @@ RATE = 1 / 3
 WARM_UP = 6
 COOL_DOWN_SHARE = 0.55  # of a fixed number of passes
 ROUNDS_SHARE = 1 / 3  # likewise, for a model that has rounds
-FIRST_PROPOSALS = 10
 
 
 @dataclass
@@ -24,6 +23,7 @@ class Schedule:
     refine_from: int  # the steps end here, and the model's rounds begin
     end: int
     open_ended: bool
+    check_every: int
     converged: bool = False  # the steps
     settled: bool = True  # the rounds
 
@@ -35,7 +35,9 @@ class Schedule:
         cool_from = int(steps * (1 - COOL_DOWN_SHARE) + 0.5)
         if passes is None:
             cool_from = max(cool_from, steps - pacing.cool_down)
-        return cls(cool_from, steps, end, open_ended=passes is None, settled=not pacing.rounds)
+        return cls(
+            cool_from, steps, end, passes is None, pacing.check_every, settled=not pacing.rounds
+        )
 
     def note_round(self, done: int, settled: bool) -> None:
         self.settled = settled
@@ -50,11 +52,11 @@ class Schedule:
         return rate * (math.sqrt(1 - cooled) / (1 + 4 * cooled))
 
     def proposes(self, done: int) -> bool:
-        """At 10, 30, 90... passes, and once more when the noise has begun to fall."""
+        """At the first check, at 3, 9... times that, and once more when the noise has begun to fall."""
         if done < self.cool_from:
-            return any(done == FIRST_PROPOSALS * 3**power for power in range(14))
+            return any(done == self.check_every * 3**power for power in range(14))
         return (
-            FIRST_PROPOSALS
+            self.check_every
             <= done
             == self.cool_from + (self.refine_from - self.cool_from) // 10 * 2
         )

@@ -1,5 +1,6 @@
 """From a fit loop, as it stands, to the posterior."""
 
+import hashlib
 import json
 from typing import Any
 
@@ -52,6 +53,14 @@ def _doubts(posterior: xr.Dataset, data: Dataset, ranks: Ranks) -> str:
     return json.dumps(list(doubts.values()))
 
 
+def _aoi_places(data: Dataset, ranks: Ranks) -> str:
+    """Names the molecules, whatever the mask, frames or offset: by their places or first images."""
+    known = data.positions
+    known = data.images[:, 0].cpu().numpy() if known is None else known.round(1)
+    rows = [n.tobytes() + each.tobytes() for n, each in zip(data.aoi_numbers, known, strict=True)]
+    return hashlib.blake2b(b"".join(ranks.share(b"".join(rows))), digest_size=16).hexdigest()
+
+
 def _forget_blank_channels(posterior: xr.Dataset, names: list[str]) -> None:
     """With no image in use, a channel's estimates would only repeat their priors."""
     seen = posterior["p_specific"].notnull().any(("aoi", "frame"))
@@ -80,6 +89,7 @@ def posterior_of(loop: Loop, data: Dataset, attrs: dict[str, Any]) -> xr.Dataset
         "rival_passes": loop.all_proposal_visits() / images,  # the proposals' work
         "converged": loop.schedule.converged and loop.schedule.settled and loop.done,
         "fingerprint": workload.fingerprint,
+        "aoi_places": _aoi_places(data, workload.ranks),
         "upset_frames": json.dumps(workload.upset_frames.tolist()),
     }
     found |= attrs | model.facts() | {f"excluded_{name}": count for name, count in counts.items()}

@@ -37,7 +37,9 @@ def summarise(posterior: xr.Dataset) -> pd.DataFrame:
             if name in found:
                 rows[name + suffix] = [found[name], math.nan, math.nan]
     index = pd.Index(list(rows), name="quantity")
-    return pd.DataFrame(list(rows.values()), index, ["mean", "lower", "upper"], dtype=float)
+    table = pd.DataFrame(list(rows.values()), index, ["mean", "lower", "upper"], dtype=float)
+    table.loc[abs(table["lower"]) < 1e-6 * table["upper"], "lower"] = 0
+    return table
 
 
 def describe_model(posterior: xr.Dataset) -> str:

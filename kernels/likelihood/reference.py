@@ -96,5 +96,5 @@ def image_log_prob(
         return _count_log_prob(*given, read.to(mean.dtype)[:, None], offset.lowest).sum((2, 3))
 
     terms = side * side * 2**spots * getattr(offset, "nodes", 1)
-    read = images if isinstance(offset, Histogram) else offset.variance
+    read = gain if isinstance(offset, Histogram) else offset.variance  # a histogram has none
     return in_chunks(of_chunk, terms, images, read, background, gain, height, width, x, y)

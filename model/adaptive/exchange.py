@@ -58,6 +58,7 @@ class RecordPriors(NamedTuple):
     cell: Any
     height: Any
     height_shape: Any
+    frame_shape: Any  # the same for a frame by itself, with no allowance for a dwell
     nonspecific_height: Any
     nonspecific_shape: Any
     hidden_light: Any

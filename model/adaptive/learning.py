@@ -18,7 +18,7 @@ Found = dict[str, Array]
 # The outermost cells also catch spots that lie just beyond them, so they have their own density.
 INNER = np.pad(np.ones((GRID - 2, GRID - 2), np.float32), 1).ravel()
 CELL_IN_WIDTHS, CELL_IN_JITTERS = 0.55, 0.65
-FIRST_JITTER = 0.25  # in widths
+FIRST_JITTER, FIRST_SHIFT_SD = 0.25, 0.5  # in widths
 # Spots linger only after these rounds. Until a target's shift is known, a lingering spot would
 # explain its long dwells better than binding does.
 FINDING_SHIFTS = 3
@@ -30,6 +30,7 @@ EVEN_ODDS = (1.5, 5.0)  # nats at which real binding is as likely as chance; by 
 FEWEST_CLEAR = 0.2  # of the AOIs
 DIMMEST = 1.2  # a mean height is at least this many standard errors
 SHAPES = (2.0, 100.0)  # of a height's Gamma
+PERSISTENT = 0.25  # their least squared cv in long dwells: dim spots hide how much molecules differ
 NONSPECIFIC_RATIO_SD = 0.3  # of the log of their mean height over the specific spots'
 LIGHT_POWER_SD = 0.5  # heights go as the background to a power, which is 1 if all light is excited
 
@@ -77,7 +78,7 @@ class Learned:
         return cls(
             rounds=0,
             shift=np.stack([0 * each] * 2),
-            shift_variance=(0.5 * width) ** 2 * each,
+            shift_variance=(FIRST_SHIFT_SD * width) ** 2 * each,
             height=height * np.exp(0.5 * known.log_light * known.learns_heights),
             hidden_light=0 * each,
             on=chain,
@@ -87,7 +88,7 @@ class Learned:
             p_binding=one,
             exposure=0.5 * one,
             mean_shift=0 * chain,
-            shift_sd=0.5 * width,
+            shift_sd=FIRST_SHIFT_SD * width,
             jitter=FIRST_JITTER * width.mean() * one,
             width=width,
             mean_height=height,
@@ -125,7 +126,8 @@ class Learned:
         joint = joint.reshape(2, -1, *joint.shape[-3:])[..., group, :] + 1e-30
         nonspecific = self.nonspecific_height * np.exp(self.light_power * known.log_light)
         # A molecule keeps its brightness through a dwell, so a dim one would pay for it in every
-        # frame. The specific heights' prior has up to twice their variance to allow for that.
+        # frame. The specific heights' prior has twice their variance or more to allow for that.
+        memory = known.learns_heights * self.memory
         return RecordPriors(
             known.gain * each,
             self.shift,
@@ -135,7 +137,8 @@ class Learned:
             self.width * each,
             self.cell * each,
             self.height,
-            self.height_shape * each / (1 + known.learns_heights * self.memory),
+            each / np.maximum((1 + memory) / self.height_shape, PERSISTENT * memory),
+            self.height_shape * each,
             self._floored(nonspecific, known),
             self.nonspecific_shape * each,
             self.hidden_light,
@@ -185,6 +188,8 @@ class Learned:
         entering = np.stack([by_group(t.frames - t.enters_bound), by_group(t.enters_bound)], -1)
         expected = (partial * entering).sum((0, 2))
         exposure = ((t.partial.sum(0) + 0.5) / (expected + 1)).clip(1e-3, 1 - 1e-3)
+        if self.rounds < FULL_STEPS:  # EM would creep up on a full exposure, so it steps twice
+            exposure = np.maximum(exposure, 2 * exposure - self.exposure).clip(max=1 - 1e-3)
         variances["exposure"] = 1 / (t.partial.sum(0) + 0.5)
         return {
             "on": on.clip(1e-7, 1 - 1e-4),
@@ -241,7 +246,8 @@ class Learned:
             spread, doubt = _variance(
                 weight**2, weight**2 * excess, 0.3 * self.width, spread, axes=2
             )
-            spread = spread.clip((0.02 * self.width) ** 2, (1.5 * self.width) ** 2)
+            least = FIRST_SHIFT_SD if self.rounds < FINDING_SHIFTS else 0.02
+            spread = spread.clip((least * self.width) ** 2, (1.5 * self.width) ** 2)
         # Real binding holds a target's shift in place, so that it cannot wander to false events.
         # A control's is held as firmly as the typical target's.
         targets = precision[known.on_target] if known.on_target.any() else precision

@@ -22,6 +22,7 @@ from spotfuse.model.adaptive.records import Records, blocks
 from spotfuse.model.camera import Camera
 from spotfuse.model.cosmos.model import Cosmos
 from spotfuse.model.cosmos.spot_search import usual_width
+from spotfuse.model.cosmos.trials import try_proposals
 from spotfuse.model.distributions import AffineBeta, Gamma
 from spotfuse.model.inputs import Inputs
 from spotfuse.model.interface import Chunk, Chunks, Footprint, Pacing, Summary
@@ -32,6 +33,7 @@ ROUND_BYTES = 3200  # an image's likelihoods, beliefs and tallies
 # change by less than this share, or by a tenth of their chance variation.
 SETTLED = 0.003
 STILL_GAIN = 0.04  # in its log, between the first two windows; the cool-down does the rest
+CLEAR_PROPOSAL = 3.0  # nats
 NARROWEST = 0.9  # of the fitted spots' width
 FEWEST_ROUNDS = CONTROLS_FROM + 4
 REPORTED = {  # the name in the posterior: that in `Learned`
@@ -92,8 +94,11 @@ class Adaptive(Cosmos):
         return bool(gain[0].abs() < STILL_GAIN)
 
     def propose(self, chunk: Chunk, done: int) -> int:
-        """The rounds integrate afresh the spots that proposals would find."""
-        return 0
+        """Once, and only the clear cases: the rounds integrate doubtful spots afresh."""
+        if done != self.pacing.check_every:
+            return 0
+        guide, above = chunk.state["q_images"], self.above(chunk)
+        return try_proposals(chunk.inputs, guide, above, done, bar=CLEAR_PROPOSAL)
 
     def state(self) -> dict[str, Any]:
         if self.learned is None or self.tallies is None:

@@ -14,7 +14,16 @@ from spotfuse.kernels import ImageGuide, image_evidence, sum_to
 from spotfuse.kernels.blocks import signed, spans
 from spotfuse.kernels.chain.maths import Edge
 from spotfuse.kernels.chain.operator import forward_backward
-from spotfuse.kernels.evidence.layout import BRIEF, CELLS, FULL, GRID, MOSTLY, NONE
+from spotfuse.kernels.evidence.layout import (
+    BRIEF,
+    CELLS,
+    FLOOR,
+    FULL,
+    GRID,
+    MOSTLY,
+    NONE,
+    Measurement,
+)
 from spotfuse.model.adaptive.exchange import RecordPriors, Tallies
 from spotfuse.model.adaptive.exposure import EDGES
 from spotfuse.model.adaptive.learning import INNER
@@ -25,6 +34,7 @@ FEWEST_RECORDS, IMAGES_AT_ONCE = 32, {"cpu": 20_000, "cuda": 1 << 30}
 LIKELY = 0.3  # a fitted spot that is this likely counts as one
 WIDTH_FLOOR = 0.05  # sd of one spot's log width, however bright it is
 LATER_FRAMES = 0.05  # of a dwell, against its first
+SHARE_NODES = 8
 TINY = 1e-35
 
 
@@ -46,6 +56,23 @@ def blocks(chunk: Chunk) -> Iterator[slice]:
 def by_record(tensor: Tensor) -> Tensor:
     """(frame, record, ...) from (aoi, frame, channel, ...)."""
     return tensor.transpose(0, 1).flatten(1, 2)
+
+
+def _split_at_half(likelihood: Tensor, seen: Measurement, height: Tensor, shape: Tensor) -> None:
+    """Share out the likelihood of a partly bound frame between under and over half.
+
+    The kernel's two Gammas add up to a uniform share well, but favour "over" where they meet.
+    """
+    share = (torch.arange(SHARE_NODES, device=height.device)[:, None, None] + 0.5) / SHARE_NODES
+    variance = seen.height_variance / height**2 + share**2 / shape + 1 / (12 * SHARE_NODES**2)
+    logs = -0.5 * ((seen.height / height - share) ** 2 / variance + variance.log())
+    under, over = (
+        sum(half.unbind()) for half in (logs - logs.amax(0)).clamp(min=-40).exp().chunk(2)
+    )
+    total = (likelihood[BRIEF, 0] + likelihood[MOSTLY, 0]) / (under + over)
+    known = seen.height_variance > 0  # masked frames have none
+    for kind, part in ((BRIEF, under), (MOSTLY, over)):
+        likelihood[kind, 0] = (total * part + FLOOR).where(known, likelihood[kind, 0])
 
 
 def _share_the_middle_cell(likelihood: Tensor, exposure: Tensor, lingers: Tensor) -> None:
@@ -111,6 +138,7 @@ class Records:
 
     def _sum_over_paths(self) -> None:
         p, likelihood = self.priors, self.evidence.likelihood.movedim((-2, -1), (0, 1))
+        _split_at_half(likelihood, self.evidence.measurement, p.height, p.frame_shape)
         _share_the_middle_cell(likelihood, p.exposure, p.lingers)
         spot: dict[str, Any] = {"lingering": p.lingering, "is_inner": torch.tensor(INNER)}
         each_edge = range(len(EDGES))

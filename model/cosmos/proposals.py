@@ -23,6 +23,7 @@ class SpotPrior(NamedTuple):
     height_scale: float
     log_specific: float  # log-odds of a specific spot in one slot, in the likeliest channel
     log_nonspecific: float
+    bar: float  # nats of evidence that a proposal needs, beyond the usual
 
 
 class Proposal(NamedTuple):
@@ -69,7 +70,8 @@ class Block:
         anywhere, at_target = spot_search.find_spots(
             self.residual, self.variance, self.xy, spot_search.usual_width(self.inputs)
         )
-        held = last.presence_logit.clamp(min=0)  # roughly what giving up the last slot would lose
+        # Roughly what giving up the last slot would lose.
+        held = last.presence_logit.clamp(min=0) + prior.bar
         proximity = prior.proximity
         size = (self.inputs.reach / proximity) ** 2
         # Laplace's approximation to a dim spot's log-odds: evidence, plus these two priors.
@@ -104,7 +106,7 @@ class Block:
 
         evidence, halves = self._split(strongest)
         free = (first.presence_logit > 5) & (last.presence_logit < 5)
-        yield self._with(free & (evidence > ELONGATED), {0: halves[0], -1: halves[1]})
+        yield self._with(free & (evidence > ELONGATED + prior.bar), {0: halves[0], -1: halves[1]})
         second = self.spots[1]
         close = _distance(strongest, second) < strongest.width + second.width
         nothing = second._replace(height=second.height * 0)

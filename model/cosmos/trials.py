@@ -21,13 +21,18 @@ BLOCKS_AT_ONCE = {"cpu": 16, "cuda": 2}
 
 
 def try_proposals(
-    inputs: Inputs, guide: Tensor, above: dict[str, Tensor], done: int, forced: bool = False
+    inputs: Inputs,
+    guide: Tensor,
+    above: dict[str, Tensor],
+    done: int,
+    forced: bool = False,
+    bar: float = 0.0,
 ) -> int:
     """Improve `guide` in place, given the variables `above` the images. With `forced`, an image
     takes its best proposal even if that is worse. Returns how many image evaluations it took."""
     guide, visits = guide.flatten(0, 2), 0
     for span in spans(len(guide), block_images(inputs) * BLOCKS_AT_ONCE[guide.device.type]):
-        kinds = propose(inputs, guide, above, span)
+        kinds = propose(inputs, guide, above, span, bar)
         tried = torch.cat([kind.rows for kind in kinds]).unique()
         if not len(tried):
             continue
@@ -62,13 +67,16 @@ def try_under(
     return visits + 2 * len(rates) * changed.numel()
 
 
-def propose(inputs: Inputs, guide: Tensor, above: dict[str, Tensor], span: slice) -> list[Proposal]:
+def propose(
+    inputs: Inputs, guide: Tensor, above: dict[str, Tensor], span: slice, bar: float = 0.0
+) -> list[Proposal]:
     """Each kind of proposal, for a span of the rows of `guide` (images, 2 + 8K)."""
     odds = (above["pi"] / (1 - above["pi"]), above["lamda"].expm1())
     prior = SpotPrior(
         float(above["proximity"]),
         float(above.get("height_prior_mean", inputs.number(inputs.priors.height_std)).min()),
         *(float((each.max() / inputs.spots).log()) for each in odds),
+        bar=bar,
     )
     on_target = inputs.may_bind[:, None, None].expand_as(inputs.usable)
     tensors = [each.flatten(0, 2) for each in (inputs.images, inputs.xy, on_target, inputs.usable)]

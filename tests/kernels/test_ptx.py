@@ -10,8 +10,7 @@ pytest.importorskip("triton")
 
 HERE = Path(__file__).parent
 QUICK = {
-    "test_likelihood.py": "(dim_to_bright or float32s_range or no_pixel_above or dent)"
-    " and not exact or every_pixel_type or signed_pixels or (among_the_offsets_bins and gapped)",
+    "test_likelihood.py": "(no_pixel_above and not exact) or (among_the_offsets_bins and gapped)",
     "test_elbo.py": "(every_gradient and nodes) or large_seeds or masked_image",
     "test_counts.py": "agrees and maps",
     "test_theta.py": "theta_probs",
@@ -20,6 +19,9 @@ QUICK = {
     "test_steps.py": "formula",
     "test_compiler.py": "generated and (seed0 or seed1 or seed2)",
 }
+LONG = (
+    "(dim_to_bright or float32s_range or dent) and not exact or every_pixel_type or signed_pixels"
+)
 OVERRUN = """
 import tests.ptx_machine, torch
 from spotfuse.kernels.compiler import Kernel
@@ -39,9 +41,13 @@ def run(*arguments):
     return subprocess.run(command, cwd=HERE.parents[1], capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("file", QUICK)
-def test_the_tolerances_hold_in_ptx(file):
-    chosen = "-m", "not gpu", "-k", QUICK[file], HERE / file
+@pytest.mark.parametrize(
+    ("file", "cases"),
+    [*QUICK.items(), pytest.param("test_likelihood.py", LONG, marks=pytest.mark.slow)],
+    ids=[*QUICK, "long"],
+)
+def test_the_tolerances_hold_in_ptx(file, cases):
+    chosen = "-m", "not gpu", "-k", cases, HERE / file
     done = run("-m", "pytest", "-qrs", "-p", "tests.ptx_machine", *chosen)
     assert done.returncode == 0, done.stdout + done.stderr
     assert " passed" in done.stdout and "skipped" not in done.stdout, done.stdout

@@ -10,7 +10,10 @@ import pytest
 pytest.importorskip("triton")
 compiled = pytest.importorskip("harness.compiled")
 
-A_MINUTE_MORE = {"tapqir-p14-exact", "tapqir-p17_k3-exact"}
+QUICK = [
+    *("tapqir-p9_k1-compressed", "log_prob-low-pixels", "elbo", "theta_probs", "keyed_gamma"),
+    *("forward_backward", "natural_step", "follow_proximity"),
+]
 
 
 def interpret(names):
@@ -21,12 +24,12 @@ def interpret(names):
 
 
 def test_every_kernel_in_the_interpreter():
-    interpret([name for name in interpreted.CHECKS if name not in A_MINUTE_MORE])
+    interpret(QUICK)
 
 
-@pytest.mark.skipif("SPOTFUSE_SLOW_TESTS" not in os.environ, reason="set SPOTFUSE_SLOW_TESTS")
-def test_tapqirs_large_exact_sums_in_the_interpreter():
-    interpret(sorted(A_MINUTE_MORE))
+@pytest.mark.slow
+def test_the_other_cases_in_the_interpreter():
+    interpret([name for name in interpreted.CHECKS if name not in QUICK])
 
 
 @pytest.mark.parametrize("name", ["image_log_prob", "image_elbo"])

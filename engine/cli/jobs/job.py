@@ -16,6 +16,7 @@ from spotfuse.api.fitter import Fitter
 from spotfuse.cli.jobs.shards import load_shard, report_images
 from spotfuse.data import Dataset
 from spotfuse.errors import InputError
+from spotfuse.files.aoi_lists import set_aside_rejected
 from spotfuse.files.folders import MATLAB, locked, refuse_earlier, replacing
 from spotfuse.files.loading import find_data
 from spotfuse.inference.checkpoint import remove_checkpoints
@@ -87,6 +88,7 @@ class Job:
                         result._write(new, report_images(data, file, self.ranks))
                         if self.matlab:
                             write_matlab(result.posterior, data, new)
+                        set_aside_rejected(folder, result.posterior)
                     self._finish(result, data, folder)
         return result if self.leads else None, True
 

@@ -52,12 +52,13 @@ def stopped_at(stop, device="cpu", **options):
 )
 def test_a_fit_resumes_to_the_same_bits(stop, options):
     stopped_at(stop, **options)
-    assert os.listdir("saved") == [f"pass-{stop // 10 * 10}-aois-0-4.pt"]
+    last = stop - stop % (10 if options.keys() - {"passes"} else 4)  # the model's `check_every`
+    assert os.listdir("saved") == [f"pass-{last}-aois-0-4.pt"]
     seen = []
     resumed = fit(
         DATA, "cpu", checkpoint="saved", callback=lambda f: seen.append(f.passes), **options
     )
-    assert seen[0] == stop // 10 * 10 + 1
+    assert seen[0] == last + 1
     assert_same_bits(resumed, fit(DATA, "cpu", **options))
 
 
@@ -72,9 +73,9 @@ def test_rounds_that_stop_by_themselves_resume_to_the_same_bits(device):
 @pytest.mark.gpu
 @BOTH_MODELS
 def test_a_fit_on_the_gpu_resumes_to_the_same_bits(model):
-    stopped_at(45, "cuda", model=model)
+    stopped_at(21, "cuda", model=model)
     options = {"model": model, "checkpoint": "saved"}
-    assert Fitter(DATA, "cuda", **options).passes == 40
+    assert Fitter(DATA, "cuda", **options).passes == 20
     assert_same_bits(fit(DATA, "cuda", **options), fit(DATA, "cuda", model=model))
 
 

@@ -16,6 +16,7 @@ def test_does_better_than_tapqir_on_its_own_fit(device):
     assert found["beaten"] <= 0.005
 
 
+@pytest.mark.slow
 def test_ten_times_the_passes_change_nothing():
     data = spotfuse.simulate(aois=4, controls=1, frames=300, seed=1)
     fit = spotfuse.fit(data, "cpu", model="cosmos")
@@ -26,6 +27,7 @@ def test_ten_times_the_passes_change_nothing():
     assert found.calls < 0.005
 
 
+@pytest.mark.slow
 def test_resolves_crowded_images():
     data = spotfuse.simulate(aois=40, lamda=1, pi=0.167, seed=2)
     assert scores(spotfuse.fit(data, "cpu", model="cosmos"))["mcc"] >= 0.955

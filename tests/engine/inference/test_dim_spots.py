@@ -27,6 +27,7 @@ def test_finds_spots_that_the_papers_prior_rejects():
     assert paper < 0.6 and learned >= 0.8
 
 
+@pytest.mark.slow
 def test_loses_nothing_with_two_populations_of_brightness():
     paper, learned = mcc_of_both(**two_populations(1000, 6000), frames=300, seed=2)
     assert learned >= paper - NO_LOSS

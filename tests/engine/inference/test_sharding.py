@@ -63,12 +63,12 @@ def test_a_killed_rank_ends_the_job_which_resumes_on_other_ranks():
     assert spawn(struck, line, step, 15, signal.SIGKILL, 1, ranks=3) == [1, -signal.SIGKILL, 1]
     assert printed().startswith("error: lost contact with another rank")
     assert printed().count("\n") == 1
-    # Rank 0 dies with only rank 1's file of the checkpoint after pass 20's written.
+    # Rank 0 dies with only rank 1's file of the checkpoint after pass 16's written.
     write = "spotfuse.inference.checkpoint.atomic_write"
     assert spawn(struck, line, write, 2, signal.SIGKILL, ranks=2) == [-signal.SIGKILL, 1]
-    assert "checkpoint at pass 10" in printed()
+    assert "checkpoint at pass 12" in printed()
     assert spawn(command, line) == [0]
-    assert "checkpoint at pass 20" in printed()
+    assert "checkpoint at pass 16" in printed()
     assert command(f"{FIT} --out unbroken") == 0
     assert_same_result(load_fit("job"), load_fit("unbroken"))
     assert sorted(os.listdir("job")) == [".spotfuse.json", "fit.nc", "report.html", "summary.csv"]
@@ -78,7 +78,7 @@ def test_the_rounds_resume_on_other_ranks():
     line, step = f"{FIT} --out job", "spotfuse.api.fitter.Fitter.step"
     assert spawn(struck, line, step, 33, signal.SIGKILL) == [-signal.SIGKILL]
     assert spawn(command, line, ranks=2) == [0, 0], printed()
-    assert "checkpoint at pass 30" in printed()
+    assert "checkpoint at pass 32" in printed()
     assert command(f"{FIT} --out unbroken") == 0
     assert_same_result(load_fit("job"), load_fit("unbroken"))
 

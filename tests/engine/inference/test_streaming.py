@@ -53,7 +53,7 @@ def test_peak_device_memory_respects_the_budget(budget, streamed, model):
     assert_same_result(whole, limited)
 
 
-@pytest.mark.parametrize(("model", "passes"), [("cosmos", 16), ("adaptive", 26)])
+@pytest.mark.parametrize(("model", "passes"), [("cosmos", 16), ("adaptive", 28)])
 def test_a_streamed_fit_resumes_to_the_same_bits_or_under_another_budget(
     device, tmp_path, model, passes
 ):
@@ -62,7 +62,7 @@ def test_a_streamed_fit_resumes_to_the_same_bits_or_under_another_budget(
     budget = needed_bytes(data, device, model)
     with always_due():
         unbroken = fit(data, device, memory=budget, model=model, **options)
-    assert Fitter(data, device, model=model, **options).passes == passes - 6
+    assert Fitter(data, device, model=model, **options).passes == {16: 10, 28: 24}[passes]
     assert_same_bits(unbroken, fit(data, device, memory=budget, model=model, **options))
     assert_same_result(unbroken, fit(data, device, model=model, **options))
 

@@ -27,6 +27,7 @@ def test_two_bound_lifetimes_are_found_and_recovered():
     assert table.loc[("bound", 1, "k1"), "delta_bic"] > 100
 
 
+@pytest.mark.slow
 def test_three_bound_lifetimes_are_found():
     random = np.random.default_rng(1)
     states = chain_states(random, 250, 2000, 0.1, [0.5, 0.07, 0.008], [0.55, 0.3, 0.15])
@@ -34,6 +35,7 @@ def test_three_bound_lifetimes_are_found():
     np.testing.assert_allclose(fit["mean"], [0.5, 0.07, 0.008, 0.55, 0.3, 0.15], rtol=0.15)
 
 
+@pytest.mark.slow
 def test_intervals_of_two_lifetimes_cover():
     random, truth, hits = np.random.default_rng(2), [0.3, 0.03, 0.7, 0.3], []
     for _ in range(60):

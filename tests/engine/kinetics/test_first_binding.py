@@ -16,7 +16,9 @@ def experiment(random, aois, koff=0.2, active=ACTIVE):
     return noisy_ratios(random, chain_states(random, aois, 500, kon, koff))
 
 
-@pytest.mark.parametrize("koff", [0.2, 0.0], ids=["rebinding", "irreversible"])
+@pytest.mark.parametrize(
+    "koff", [0.2, pytest.param(0.0, marks=pytest.mark.slow)], ids=["rebinding", "irreversible"]
+)
 def test_active_fraction_is_recovered(koff):
     table = kinetics.first_binding(posterior(experiment(np.random.default_rng(0), 2000, koff)))
     assert table.loc["active_fraction", "mean"] == pytest.approx(ACTIVE, abs=0.04)
@@ -32,6 +34,7 @@ def test_brief_first_events_count_when_there_are_two_lifetimes():
     assert table.loc["ka", "mean"] == pytest.approx(KA, rel=0.12)
 
 
+@pytest.mark.slow
 def test_what_follows_the_first_binding_need_not_resemble_it():
     random = np.random.default_rng(1)
     first = random.geometric(binding_chance(random.random(2000) < ACTIVE))
@@ -44,6 +47,7 @@ def test_what_follows_the_first_binding_need_not_resemble_it():
     assert table.loc["active_fraction", "mean"] == pytest.approx(ACTIVE, abs=0.05)
 
 
+@pytest.mark.slow
 def test_intervals_cover():
     random, truth, hits = np.random.default_rng(2), [KA, KNS, ACTIVE], []
     for _ in range(50):
@@ -52,6 +56,7 @@ def test_intervals_cover():
     assert (np.mean(hits, axis=0) >= 0.85).all()
 
 
+@pytest.mark.slow
 def test_only_controls_split_kns_from_ka_when_all_targets_are_active():
     random = np.random.default_rng(3)
     targets, controls = experiment(random, 500, active=1), experiment(random, 500, active=0)

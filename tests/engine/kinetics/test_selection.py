@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from binding_records import chain_states, noisy_ratios, posterior
 
+import spotfuse
 from spotfuse import Fit, InputError, kinetics, load_fit
 from spotfuse.files import save_posterior
 from spotfuse.files.aoi_lists import read_rejected, set_rejected
@@ -121,3 +122,13 @@ def test_a_few_odd_aois_are_not_the_population():
 def test_bad_selections_are_named(options, message):
     with pytest.raises(InputError, match=message):
         kinetics.rates(posterior(np.zeros((2, 9))), **options)
+
+
+def test_rejections_outlast_a_refit_of_the_same_aois_only(tmp_path):
+    data, other = (spotfuse.simulate(2, 1, 10, seed=seed) for seed in (0, 1))
+    spotfuse.fit(data, passes=3).save(tmp_path)
+    (tmp_path / "rejected.csv").write_text("aoi\n2\n")
+    spotfuse.fit(data.excluding([1]), passes=3).save(tmp_path, overwrite=True)
+    assert (tmp_path / "rejected.csv").exists()
+    spotfuse.fit(other, passes=3).save(tmp_path, overwrite=True)
+    assert [path.name for path in tmp_path.glob("rejected*")] == ["rejected.earlier-1.csv"]
