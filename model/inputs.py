@@ -35,6 +35,7 @@ class Inputs:
     known_gain: float | None = None  # from the pixels' variance
     # Of calibrated pixels, whose gain is then not fitted. It broadcasts with the images.
     read_variance: Tensor | None = None
+    slopes: Any = None  # (aoi, channel, 2) on the host: of a plane that the pixels have lost
 
     def __post_init__(self) -> None:
         check_spot_count(self.spots)

@@ -119,6 +119,8 @@ VARIABLES = {
     "false_pi": Variable("channel", "share of the controls' images that seem bound"),
     "shift_x": Variable("aoi", "the target's true column less its listed one", "pixels"),
     "shift_y": Variable("aoi", "the target's true row less its listed one", "pixels"),
+    "slope_x": Variable("aoi", "the background's rise from one column to the next", "counts"),
+    "slope_y": Variable("aoi", "the background's rise from one row to the next", "counts"),
     "specific_height": Variable("aoi", "mean height of the AOI's specific spot", "counts"),
     "evidence": Variable("image", "log likelihood ratio of being bound at mid-frame", "nats"),
     "switch_evidence": Variable(

@@ -52,7 +52,7 @@ class Schedule:
         return rate * (math.sqrt(1 - cooled) / (1 + 4 * cooled))
 
     def proposes(self, done: int) -> bool:
-        """At the first check, at 3, 9... times that, and once more when the noise has begun to fall."""
+        """At the first check, at 3, 9... times that, and once the noise has begun to fall."""
         if done < self.cool_from:
             return any(done == self.check_every * 3**power for power in range(14))
         return (

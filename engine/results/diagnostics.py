@@ -15,6 +15,7 @@ import xarray as xr
 from spotfuse.data.camera.calibration import Calibration
 from spotfuse.data.dataset import Images, Index
 from spotfuse.kernels.guide import MOST_SPOTS
+from spotfuse.model.adaptive.levelling import planes
 from spotfuse.model.adaptive.survey import MOST_CROWDED
 from spotfuse.results.cameras import fitted_pixels
 from spotfuse.results.posterior import fit_settings, prior_settings
@@ -63,6 +64,9 @@ def compare(
     spots = scene.spots()
     fitted = spots + scene.background[:, None, None]
     noise = camera.variance(fitted).sqrt()
+    if "slope_x" in posterior:
+        slopes = [posterior.variables[f"slope_{axis}"].values[index[::2]] for axis in "xy"]
+        fitted = fitted + planes(np.stack(slopes, -1), data.side)
     residual, used = residuals(images, fitted, camera.offset)
     raw = images.float() - camera.offset.mean
     # A pixel that is not used gives 0 / 0.

@@ -23,6 +23,12 @@ def _from_the_centre(side: int) -> np.ndarray:
     return np.indices((side, side))[::-1].reshape(2, -1) - (side - 1) / 2
 
 
+def planes(slopes: np.ndarray, side: int) -> torch.Tensor:
+    """(..., P, P) from (..., 2)."""
+    flat = (slopes[..., None] * _from_the_centre(side)).sum(-2)
+    return torch.tensor(flat, dtype=torch.float32).unflatten(-1, (side, side))
+
+
 def find_slopes(inputs: Inputs, camera: Camera) -> np.ndarray:
     """(aoi, channel, 2) in counts per pixel: of a plane under each record's median image."""
     aois, frames, _ = inputs.usable.shape
@@ -59,11 +65,8 @@ def levelled(inputs: Inputs, camera: Camera) -> Inputs:
     """Pixels keep their type, and those that are skipped stay so."""
     images, lowest, side = inputs.images, inputs.offset.lowest, inputs.side
     if not (slopes := find_slopes(inputs, camera)).any():
-        return inputs
-    planes = (
-        (slopes[..., None] * _from_the_centre(side)).sum(-2).reshape(len(slopes), 1, -1, side, side)
-    )
-    tilts = torch.tensor(planes, dtype=torch.float32, device=images.device)
+        return replace(inputs, slopes=slopes)
+    tilts = planes(slopes[:, None], side).to(images.device)
     whole, result = not images.is_floating_point(), torch.empty_like(images)
     tilts, highest = (tilts.round(), torch.iinfo(images.dtype).max) if whole else (tilts, math.inf)
     for rows in spans(len(images), block_pixels(images.device) // images[0].numel()):
@@ -71,4 +74,4 @@ def levelled(inputs: Inputs, camera: Camera) -> Inputs:
         level = raw - tilts[rows]
         level = level.where((raw > lowest) & (level > lowest) & (level <= highest), raw)
         signed(result)[rows] = signed(level.to(images.dtype))
-    return replace(inputs, images=result)
+    return replace(inputs, images=result, slopes=slopes)

@@ -227,6 +227,8 @@ class Adaptive(Cosmos):
         per_aoi = {"shift_x": learned.shift[0], "shift_y": learned.shift[1]}
         per_aoi |= {"specific_height": learned.height}
         others |= {name: torch.tensor(v[rows], device=device) for name, v in per_aoi.items()}
+        slopes = torch.tensor(inputs.slopes, device=device).unbind(-1)
+        others |= dict(zip(("slope_x", "slope_y"), slopes, strict=True))
         theta, used = others.pop("theta"), inputs.aoi_frames > 0
         others = {
             n: v.where(used if v.ndim == 3 else used[:, 0], np.nan) for n, v in others.items()

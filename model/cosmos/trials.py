@@ -72,12 +72,9 @@ def propose(
 ) -> list[Proposal]:
     """Each kind of proposal, for a span of the rows of `guide` (images, 2 + 8K)."""
     odds = (above["pi"] / (1 - above["pi"]), above["lamda"].expm1())
-    prior = SpotPrior(
-        float(above["proximity"]),
-        float(above.get("height_prior_mean", inputs.number(inputs.priors.height_std)).min()),
-        *(float((each.max() / inputs.spots).log()) for each in odds),
-        bar=bar,
-    )
+    specific, nonspecific = (float((each.max() / inputs.spots).log()) for each in odds)
+    height = float(above.get("height_prior_mean", inputs.number(inputs.priors.height_std)).min())
+    prior = SpotPrior(float(above["proximity"]), height, specific, nonspecific, bar)
     on_target = inputs.may_bind[:, None, None].expand_as(inputs.usable)
     tensors = [each.flatten(0, 2) for each in (inputs.images, inputs.xy, on_target, inputs.usable)]
     camera, blocks = Camera(inputs.offset, float(above["gain"])), []

@@ -4,10 +4,12 @@ import json
 
 import numpy as np
 import pytest
+import torch
 
 import spotfuse
 from spotfuse import kinetics
 from spotfuse.model.adaptive.exposure import Frame, transition
+from spotfuse.results.diagnostics import compare
 from spotfuse.results.summary import classification
 
 SMALL = {"size": 112, "targets": 22, "controls": 8}
@@ -34,6 +36,16 @@ def test_each_targets_true_place_and_the_spots_width_are_learned():
     errors = (shifts - (film.places - film.listed))[film.on_target]
     assert np.median(abs(errors)) < 0.08
     assert fit.posterior["width_prior_mean"].item() == pytest.approx(1.72, rel=0.05)
+
+
+def test_a_tilted_background_is_part_of_the_fitted_image():
+    data = spotfuse.simulate(aois=2, controls=1, frames=60, background=1000)
+    tilted = data.images.float() + 12 * (torch.arange(14) - 6.5)
+    data = spotfuse.Dataset(tilted, data.xy, data.on_target, 90)
+    posterior = spotfuse.fit(data).posterior
+    np.testing.assert_allclose(posterior["slope_x"], 12, rtol=0.1)
+    squares = compare(posterior, data, 1, np.arange(60), 0).residual ** 2
+    np.testing.assert_allclose(squares.mean((1, 2)), posterior["chi2"][1, :, 0], rtol=0.01)
 
 
 def test_a_dense_field_takes_more_spots():
