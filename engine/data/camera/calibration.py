@@ -102,7 +102,7 @@ class Calibration:
         images = data.xy.new_empty(data.images.shape, dtype=torch.float32)
         shape = images.shape if self.bytes_per_pixel > 4 else (aois, 1, channels, 1, 1)
         variance, lowest, parts = images.new_empty(shape), self.typical_offset.lowest, []
-        for rows in spans(aois, 16 * block_pixels(images.device) // images[0].numel()):
+        for rows in spans(aois, 2 * block_pixels(images.device) // images[0].numel()):
             part, maps = data.select(rows), None
             pixels, usable, counts = self.screened(part)
             stored: dict[str, Any] = {}

@@ -123,9 +123,9 @@ def _resampling(to: Tensor, origin: Tensor, stretch: float, side: int) -> Tensor
     """Lanczos weights (..., P, P) that move a crop's target from `origin` to `to`."""
     pixels = torch.arange(side, device=to.device)
     at = (origin[..., None] + stretch * (pixels - to[..., None])).clamp(0, side - 1)
-    away = (at[..., None] - pixels).clamp(-LOBES, LOBES)
-    weights = away.sinc() * (away / LOBES).sinc()
-    return weights / weights.sum(-1, keepdim=True)
+    angle = (at[..., None] - pixels).abs_().clamp_(1e-6, LOBES).mul_(torch.pi)
+    weights = angle.sin().mul_((angle / LOBES).sin_()).div_(angle.square_())  # sinc is far slower
+    return weights.div_(weights.sum(-1, keepdim=True))
 
 
 def unmix(
