@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from bench.tables import Study, table, verdict
-from spotfuse import kinetics
+from spotfuse import Dataset, kinetics
 from spotfuse.api.fit import Fit
 from spotfuse.results.summary import classification
 
@@ -45,19 +45,20 @@ class Kinetics(Study):
         data = self.simulate(seed, **settings)
         return data.labels[: settings["aois"], :, 0], self.fit(data, seed)
 
-    def fit_states(self, seed: int, states: np.ndarray, controls: int) -> Fit:
-        sizes = {"aois": len(states), "controls": controls, "frames": states.shape[1]}
-        return self.fit_movie(seed, **sizes, z=states, lamda=0.5)[1]
-
     def two_lifetimes(self, seed: int, aois: int, frames: int, controls: int) -> Fit:
         random = np.random.default_rng(seed)
         states = draw_states(random, np.full(aois, 0.03), frames, *LIFETIMES.values())
-        return self.fit_states(seed, states, controls)
+        sizes = {"aois": aois, "controls": controls, "frames": frames}
+        return self.fit_movie(seed, **sizes, z=states, lamda=0.5)[1]
 
     def partly_active(self, seed: int, aois: int, frames: int, controls: int) -> Fit:
         random, (ka, kns, active) = np.random.default_rng(seed), FIRST_BINDING.values()
         kon = 1 - (1 - ka * (random.random(aois) < active)) * (1 - kns)
-        return self.fit_states(seed, draw_states(random, kon, frames, KOFF, KOFF, 1), controls)
+        # Controls bind at kns, as inactive targets do. `simulate` would leave them empty.
+        states = draw_states(random, np.r_[kon, np.full(controls, kns)], frames, KOFF, KOFF, 1)
+        data = self.simulate(seed, aois=len(states), controls=0, frames=frames, z=states, lamda=0.5)
+        on_target = np.arange(len(states)) < aois
+        return self.fit(Dataset(data.images, data.xy, on_target, data.offset), seed)
 
     def rates(self) -> str:
         aois, frames = (20, 500) if self.quick else (100, 1000)

@@ -16,6 +16,7 @@ CURVE, MEAN = (
 BLUR = np.array([1, 4, 6, 4, 1], "f4") / 16
 INNER = (..., slice(1, -1), slice(1, -1))
 CHANGED = 4.0  # sd of a blurred difference, past which a spot has come or gone
+GLARE = 10.0  # sd of the noise above the background; 3 pixels around such light are left out
 HOT = 20.0  # times its neighbours' light and the noise
 WILDEST = 40.0  # times its expected value, at which a squared difference is cut
 USUAL_PHOTONS = 30.0  # in a pixel; it sets the gain where the light does not vary at all
@@ -66,8 +67,14 @@ class Steps(NamedTuple):
         blurred = filtered(np.nan_to_num(change), BLUR, pad=True)
         # The mean, unless bright and narrow spots have raised it far above most of the pixels.
         most = np.quantile(np.nan_to_num(fine[:: len(fine) // 16 + 1]), 0.8) or np.inf
-        variance = min(mean_of(fine, None), 1.5 * most)
+        variance = min(float(mean_of(fine, None)), 1.5 * float(most))
         calm = blurred**2 < (CHANGED * (BLUR**2).sum()) ** 2 * 2 * variance
+        # A very bright spot's least move outweighs its noise, even where the blur sees no change.
+        usual = np.median(np.nan_to_num(light[:, ::2, ::2], nan=np.inf), (1, 2), keepdims=True)
+        glare = filtered(light, MEAN, pad=True) > usual + GLARE * variance**0.5
+        if glare.any():
+            clear = filtered(glare.astype("f4"), np.ones(7, "f4"), pad=True) == 0
+            calm &= clear | (clear[INNER].mean() < 0.05)  # small crops may hold nothing else
         return cls(
             np.where(calm, change**2 / 2, np.nan), np.where(calm[INNER], fine, np.nan), light
         )

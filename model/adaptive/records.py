@@ -63,7 +63,7 @@ def _split_at_half(likelihood: Tensor, seen: Measurement, height: Tensor, shape:
 
     The kernel's two Gammas add up to a uniform share well, but favour "over" where they meet.
     """
-    share = (torch.arange(SHARE_NODES, device=height.device)[:, None, None] + 0.5) / SHARE_NODES
+    share = (height.new_tensor(range(SHARE_NODES))[:, None, None] + 0.5) / SHARE_NODES
     variance = seen.height_variance / height**2 + share**2 / shape + 1 / (12 * SHARE_NODES**2)
     logs = -0.5 * ((seen.height / height - share) ** 2 / variance + variance.log())
     under, over = (

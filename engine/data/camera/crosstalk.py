@@ -43,7 +43,7 @@ def probe(light: Tensor, xy: Tensor, stretch: Tensor, on_target: bool) -> Probes
     is each channel's pixels for one of the first's."""
     side = light.shape[-1]
     width = max(side / 11, 1.0)
-    steps = torch.linspace(-1, 1, 7) * (side / 2 - 1.5)
+    steps = torch.linspace(-1, 1, 7, dtype=xy.dtype) * (side / 2 - 1.5)
     across, down = (
         _profiles(xy[..., i, None] + stretch[:, i, None] * steps, side, width) for i in (0, 1)
     )
@@ -141,7 +141,7 @@ def unmix(
     side, inverse = light.shape[-1], np.linalg.inv(shares)
     background = light.flatten(-2).nanmedian(-1).values.nan_to_num()[..., None, None]
     spots = (light - background).nan_to_num()
-    blur = _profiles(torch.arange(side), side, 0.8).to(light.device)
+    blur = _profiles(torch.arange(side, dtype=light.dtype), side, 0.8).to(light.device)
     blur /= blur.sum(1, keepdim=True)
     unmixed, noise = light.clone(), variance.expand_as(light).clone()
     for c, d in permutations(range(len(shares)), 2):

@@ -45,6 +45,15 @@ def test_the_line_gives_the_gain_and_the_offset_in_any_units(log_gain, offset, r
     assert not known.window
 
 
+@settings(max_examples=12, deadline=None, derandomize=True)
+@given(st.floats(0.7, 1.5), st.floats(4, 5.3), st.integers(0, 99))
+def test_very_bright_spots_are_not_taken_for_noise(width, log_height, seed):
+    sizes = {"aois": 4, "controls": 2, "frames": 150, "pi": 0.3}
+    data = spotfuse.simulate(**sizes, width=width, height=10**log_height, gain=7, seed=seed)
+    (noise,) = Survey(data).noises()
+    assert not noise.estimated and noise.gain == pytest.approx(7, rel=0.1)
+
+
 def test_a_dark_movies_maps_follow_the_crops_and_survive_a_file(tmp_path):
     film = filmed("scmos", drift=3.0)
     data = extracted(film, dark_movie=film.dark_movie, gain_map=film._sensor.gain)

@@ -47,7 +47,7 @@ def test_a_refit_removes_what_was_made_from_the_old_fit_and_nothing_else():
         assert command(line) == 0
     mine = [
         "aoi2.png",
-        "rejected.csv",
+        "notes.csv",
         "draft.part",
         "kinetics/states.png",
         "tapqir/cosmos_params.mat",

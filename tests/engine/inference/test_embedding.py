@@ -13,7 +13,7 @@ import torch
 from jobs import BOTH_MODELS, always_due, assert_same_bits
 from torch.distributions import constraints
 
-from spotfuse import Dataset, Fitter, InputError, fit, load_fit, simulate
+from spotfuse import Dataset, Fitter, InputError, extract, film, fit, load_fit, simulate
 from spotfuse import model as cosmos
 
 PASSES = 24
@@ -189,6 +189,15 @@ def test_the_callers_modes_and_the_fit_leave_each_other_alone(device, mode, mode
             made_here = Dataset(*copies, source.on_target, source.offset, labels=source.labels)
             result = fit(made_here, device, passes=PASSES, model=model)
             assert global_state(device) == before
+    assert_same_bits(result, expected)
+
+
+def test_the_default_dtype_does_not_reach_the_cameras_or_the_crosstalk():
+    movie = film("crosstalk", size=96, frames=40, targets=8, controls=4, camera="scmos")
+    source = extract(**movie.extraction)
+    expected = fit(source, "cpu", passes=PASSES)
+    with float64_default():
+        result = fit(source, "cpu", passes=PASSES)
     assert_same_bits(result, expected)
 
 
