@@ -22,9 +22,13 @@ from spotfuse.kernels.likelihood.operator import log_prob_kernel
 from spotfuse.kernels.natural_step import natural_step_kernel
 from spotfuse.kernels.pixel_offset import PER_IMAGE, PER_PIXEL
 from spotfuse.kernels.registration import pull_back_kernel
+from spotfuse.kernels.search.operator import search_kernel
 from spotfuse.kernels.theta.operator import theta_kernel
 from spotfuse.model.adaptive.exposure import EDGES
-from spotfuse.model.cosmos.updates import follow_kernel
+from spotfuse.model.cosmos.compact import parents_kernel
+from spotfuse.model.cosmos.updates import background_step_kernel, follow_kernel
+from spotfuse.model.optimiser import global_step_kernel
+from spotfuse.model.variables import global_variables
 
 F32, U16, I32, I64 = torch.float32, torch.uint16, torch.int32, torch.int64
 ELBO_ARGUMENTS = (U16, F32, F32, F32, torch.bool, I32, I64, F32, None, float, float, float, F32)
@@ -38,6 +42,7 @@ def kernels(side=14, spots=2, nodes=4):
     elbo = image | {"names": Parents._fields[:6]}
     patterns = {"outputs": 2**spots, "inputs": 2 + 4 * spots}
     counts = (F32, *ELBO_ARGUMENTS[1:8], F32, *ELBO_ARGUMENTS[9:], F32)
+    parents = {"names": tuple(global_variables(frozenset({"height", "width"})))}
     chain = {"edges": EDGES, "cells": CELLS, "groups": tuple(range(len(EDGES)))}
     return {
         "image_log_prob": (log_prob_kernel, (U16, F32, F32, None, F32, F32), image),
@@ -61,7 +66,19 @@ def kernels(side=14, spots=2, nodes=4):
         "forward_backward": (CHAIN[F32], (F32, F32, I32, *[F32] * 4, float, None, F32, F32), chain),
         "keyed_gamma": (gamma_kernel, (F32, I32, I64, float, F32), {}),
         "natural_step": (natural_step_kernel, (F32,) * 3, guide),
-        "follow_proximity": (follow_kernel, (F32,) * 3, {"spots": spots}),
+        "follow_proximity": (follow_kernel, (F32, F32, F32, torch.bool, F32), {"spots": spots}),
+        "match_spots": (search_kernel, (U16, *[F32] * 3, *[float] * 3, F32), {"side": side}),
+        "draw_parents": (
+            parents_kernel,
+            (F32, F32, F32, I64, F32, *[float] * 3, F32, F32),
+            parents,
+        ),
+        "step of the globals": (global_step_kernel, (F32,) * 5, {}),
+        "step of the backgrounds": (
+            background_step_kernel,
+            (F32, F32, I64, F32, F32, float, float, F32),
+            {},
+        ),
     }
 
 

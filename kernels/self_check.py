@@ -1,6 +1,6 @@
 """Run the compiled kernels on a few images, and compare them with the reference on the CPU."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from spotfuse.kernels.likelihood.reference import spot_images
 from spotfuse.kernels.natural_step import natural_step
 from spotfuse.kernels.offset import Offset
 from spotfuse.kernels.pixel_offset import PixelOffset
+from spotfuse.kernels.search.operator import match_spots
 from spotfuse.kernels.theta.operator import theta_probs
 
 IMAGES, SIDE = 33, 14  # one more than a warp
@@ -57,6 +58,8 @@ def _results(device: torch.device, backend: str) -> Iterator[tuple[str, Tensor]]
     drawn = {name: guide.new_full((2, 1), value) for name, value in rates.items()}
     yield "theta_probs", theta_probs(guide, SIDE, **drawn, key=key, backend=backend)
     yield "keyed_gamma", keyed_gamma(sizes[0].to(device), key, 0, backend=backend)
+    found = match_spots(images, target, None, 1.4, backend=backend)
+    yield "match_spots", torch.stack([found.anywhere.height, found.at_target.height])
     camera |= {"width": 1.4, "jitter": 0.5, "height_prior": (1500.0, 5.0), "backend": backend}
     yield "image_evidence", image_evidence(images, target, histogram, **camera).likelihood
 
@@ -69,12 +72,17 @@ def _results(device: torch.device, backend: str) -> Iterator[tuple[str, Tensor]]
         yield "forward_backward", forward_backward(*chain, kind, backend=backend).scale
 
 
-def find_fault(device: torch.device, backend: str) -> str | None:
-    """Why this back end cannot be trusted on this device, if it cannot."""
+def find_fault(device: torch.device, backend: str, *more: Callable) -> str | None:
+    """Why this back end cannot be trusted on this device, if it cannot. `more` give the results
+    of other kernels, as `_results` does."""
+
+    def results(*where: Any) -> Iterator[tuple[str, Tensor]]:
+        return (each for source in (_results, *more) for each in source(*where))
+
     with torch.inference_mode(False), torch.enable_grad():
-        expected = [value.detach() for _, value in _results(CPU, "reference")]
+        expected = [value.detach() for _, value in results(CPU, "reference")]
         try:
-            found = [(name, value.detach().cpu()) for name, value in _results(device, backend)]
+            found = [(name, value.detach().cpu()) for name, value in results(device, backend)]
         except Exception as error:  # Triton's build and the driver raise all kinds
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             return f"its kernels could not be built or run, which needs a C compiler ({cause})"

@@ -55,6 +55,10 @@ def dual_exp(x: Dual) -> Dual:
     return Dual.chain(value, (x, value))
 
 
+def dual_log(x: Dual) -> Dual:
+    return Dual.chain(log(x.value), (x, 1.0 / x.value))
+
+
 class Odds:
     """A probability p and its complement q from the logit, each with full relative accuracy."""
 

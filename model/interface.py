@@ -56,6 +56,7 @@ class Footprint(NamedTuple):
     in_block: int  # beside its pixels, in work that takes one block of images at a time
     chunk_bytes: dict[str, float]  # the working memory that suits each kind of device
     pixel_copies: int = 0  # that the model may make and keep
+    picks: bool = False  # a pass may copy out the images that it visits
 
 
 class Pacing(NamedTuple):
@@ -67,6 +68,7 @@ class Pacing(NamedTuple):
     window: int
     elbo_rise: float
     rounds: int = 0  # the most calls of `refine`, each of which is a pass too
+    whole: int | None = None  # the first so many visit every image, and then few. None: all do
 
     @property
     def check_every(self) -> int:
@@ -102,10 +104,13 @@ class Model(Protocol):
 
     def restore(self, state: dict[str, Any]) -> None: ...
 
-    def pace(self, done: int, rate: float) -> None: ...
+    def pace(self, done: int, rate: float, whole: bool) -> bool:
+        """Set up a pass of all the images, or of some. Returns whether partial passes have
+        changed, so as to need new graphs."""
 
     def update(self, chunk: Chunk) -> dict[str, Tensor]:
-        """Step the chunk's parameters. Returns its share of "elbo" and of other sums."""
+        """Step the chunk's parameters. Returns its share of "elbo", of "visits" to images,
+        and of other sums."""
 
     def update_shared(self, sums: dict[str, Tensor]) -> None: ...
 

@@ -120,8 +120,15 @@ class Objective:
                     generator.manual_seed(seed)
                 yield
 
-    def elbo(self, chunk: Chunk, parameters: dict[str, Tensor], particles: int = 1) -> Tensor:
-        """The chunk's share of the ELBO. Parameters that the program adds join `parameters`."""
+    def elbo(
+        self,
+        chunk: Chunk,
+        parameters: dict[str, Tensor],
+        particles: int = 1,
+        extra: tuple[Any, ...] = (),
+    ) -> Tensor:
+        """The chunk's share of the ELBO. Parameters that the program adds join `parameters`.
+        A fused program also takes the `extra` arguments."""
         program, inputs = self.program, chunk.inputs
         if particles > 1:
             assert inputs.index is not None
@@ -132,7 +139,8 @@ class Objective:
             program = (_in_particles(program[0], particles), _in_particles(program[1], particles))
         with self.supplying(chunk, parameters):
             if self.fused:
-                return _trace_elbo(*program, inputs) / particles
+                total = _trace_elbo(*program, inputs, *extra)
+                return total / particles if particles > 1 else total
             estimator = TraceEnum_ELBO(max_plate_nesting=4, strict_enumeration_warning=False)
             if torch.is_grad_enabled():
                 return -estimator.differentiable_loss(*program, inputs)
@@ -141,12 +149,12 @@ class Objective:
             )
 
     def gradients(
-        self, chunk: Chunk, given: dict[str, Tensor], unused: list[str]
+        self, chunk: Chunk, given: dict[str, Tensor], unused: list[str], *extra: Any
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The ELBO and its slopes, which are 0 for the `unused` variables' parameters."""
         leaves = {name: value.detach().requires_grad_() for name, value in given.items()}
         with torch.enable_grad():
-            elbo = self.elbo(chunk, leaves)
+            elbo = self.elbo(chunk, leaves, extra=extra)
             found = torch.autograd.grad(elbo, list(leaves.values()), allow_unused=True)
         gradients = dict(zip(leaves, found, strict=True))
         for name, leaf in leaves.items():
@@ -183,10 +191,10 @@ def site_log_prob(site: Any) -> Tensor:
     return scale_and_mask(values, mask=site["mask"])
 
 
-def _trace_elbo(model: Any, guide: Any, inputs: Inputs) -> Tensor:
+def _trace_elbo(model: Any, guide: Any, *arguments: Any) -> Tensor:
     """Trace_ELBO for a reparameterised guide, less the host reads that would stop a CUDA graph."""
-    guide_trace = poutine.trace(guide).get_trace(inputs)
-    model_trace = poutine.trace(poutine.replay(model, guide_trace)).get_trace(inputs)
+    guide_trace = poutine.trace(guide).get_trace(*arguments)
+    model_trace = poutine.trace(poutine.replay(model, guide_trace)).get_trace(*arguments)
     terms = []
     for sign, trace in ((1, model_trace), (-1, guide_trace)):
         for site in sample_sites(trace).values():

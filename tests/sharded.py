@@ -19,8 +19,8 @@ def six_aois():
 def first_gradients(data, **options):
     """The ELBO's gradients in a fit's first step: the globals' summed, and these AOIs' own."""
     fitter, found = Fitter(data, "cpu", **options), {}
-    objective, shared = fitter.model.objective, fitter.model.globals
-    gradients, direction = objective.gradients, shared.direction
+    objective, shared = fitter.model.compact, fitter.model.globals
+    gradients, step = objective.gradients, shared.step
 
     def keep_local(*arguments):
         elbo, by_name = gradients(*arguments)
@@ -29,9 +29,9 @@ def first_gradients(data, **options):
 
     def keep_shared(gradient):
         found.update(shared.split(gradient.clone()))
-        return direction(gradient)
+        return step(gradient)
 
-    objective.gradients, shared.direction = keep_local, keep_shared
+    objective.gradients, shared.step = keep_local, keep_shared
     fitter.step()
     return found
 

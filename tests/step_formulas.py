@@ -4,6 +4,7 @@ import torch
 
 from spotfuse.kernels.natural_step import (
     CAUTION,
+    CORRELATION,
     LOG_CONCENTRATION,
     LOG_MEAN,
     LONGEST_MOVE,
@@ -44,7 +45,14 @@ def _natural_step(guide, gradient, rate):
     )
     spot_limits = [PRESENCE, *gamma, WIDTH, gamma[1], position, position, gamma[1]]
     longest, lowest, highest = guide.new_tensor(gamma + spot_limits * present.shape[1]).T
-    return (guide + (rate * gradient / information).clamp(-longest, longest)).clamp(lowest, highest)
+    inverse = torch.diag_embed(1 / information)
+    for height in range(3, guide.shape[1], 8):
+        pair = torch.tensor([height, height + 2])
+        roots = information[:, pair].sqrt()
+        linked = guide.new_tensor([[1, -CORRELATION], [-CORRELATION, 1]])
+        inverse[:, pair[:, None], pair] = (roots[:, None] * roots[..., None] * linked).inverse()
+    step = rate * (inverse @ gradient[..., None])[..., 0]
+    return (guide + step.clamp(-longest, longest)).clamp(lowest, highest)
 
 
 def check_natural_step(device, spots, backend="auto"):
@@ -70,9 +78,12 @@ def check_follow_proximity(device, spots, backend="auto"):
     share, weight = share.clamp(max=1) * held, by_spot[..., 0].sigmoid() * held
     by_spot[..., 5:7] *= 1 + 2 * log_growth * share[..., None]
     by_spot[..., 7] -= 2 * log_growth * share
-    tallies = torch.stack([weight, weight * (1 - share) ** 2]).sum(-1)
+    usable = torch.arange(COUNT) % 5 > 0
+    tallies = torch.stack([weight, weight * (1 - share) ** 2]).sum(-1) * usable
 
     guide = guide.to(device)
-    counts = follow_proximity(guide, torch.tensor([width, log_growth]).to(device), backend)
+    share = torch.tensor([width * 3**0.5], device=device)
+    given = share.logit(), log_growth / (1 - share), usable.to(device)
+    counts = follow_proximity(guide, *given, backend)
     result = [each.cpu().double() for each in (guide, counts)]
     torch.testing.assert_close(result, [expected, tallies], rtol=1e-5, atol=1e-5)

@@ -20,7 +20,6 @@ from spotfuse.inference.loop import Loop
 from spotfuse.inference.memory import Plan, plan_chunks
 from spotfuse.inference.progress import progress_bar
 from spotfuse.inference.ranks import Ranks
-from spotfuse.inference.schedule import Schedule
 from spotfuse.inference.workload import Workload, shard_shapes
 from spotfuse.model.adaptive.model import Adaptive
 from spotfuse.model.cosmos.model import Cosmos
@@ -103,8 +102,7 @@ class Fitter:
                 **self.model.identity(),
             }
             checkpoints = Checkpoints(Path(checkpoint), identity, self.workload, overwrite)
-        schedule = Schedule.plan(self.settings.passes, self.settings.max_passes, self.model.pacing)
-        self.loop = Loop(self.model, self.workload, schedule, checkpoints)
+        self.loop = Loop(self.model, self.workload, self.settings, checkpoints)
         self._result: Fit | None = None
 
     @property

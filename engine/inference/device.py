@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from spotfuse import kernels
+from spotfuse import kernels, model
 from spotfuse.errors import InputError
 from spotfuse.inference.ranks import Ranks
 from spotfuse.kernels.compiler import launch
@@ -75,10 +75,12 @@ def _unsupported(device: torch.device) -> str:
 def _fault(device: torch.device) -> str:
     """A card and a build that have passed once leave a mark in Triton's cache."""
     from spotfuse.kernels.self_check import find_fault
+    from spotfuse.model.cosmos.self_check import results
 
     card = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
     digest = hashlib.sha256(repr((card, _driver(), torch.__version__, _triton())).encode())
-    for source in sorted(Path(kernels.__file__).parent.rglob("*.py")):
+    folders = (Path(package.__file__ or "").parent for package in (kernels, model))
+    for source in sorted(each for folder in folders for each in folder.rglob("*.py")):
         digest.update(source.read_bytes())
     marks = None
     with suppress(ImportError, OSError, RuntimeError):  # the check then says what is wrong
@@ -86,7 +88,7 @@ def _fault(device: torch.device) -> str:
 
         marks = get_cache_manager(digest.hexdigest())
     if not (marks and marks.has_file("passed")):
-        if fault := find_fault(device, "triton"):
+        if fault := find_fault(device, "triton", results):
             return fault
         if marks:
             with suppress(OSError):

@@ -13,27 +13,31 @@ from spotfuse.inference.passes import Pass
 from spotfuse.inference.schedule import Schedule
 from spotfuse.inference.workload import Workload
 from spotfuse.model.interface import Model
+from spotfuse.model.settings import Settings
 
 STANDARD_ERROR = 0.004  # nats per image, as estimated; the promise is 0.005
 # Only a million draws are safe whatever a few rounds' scatter says; fewer need more rounds.
-FEWEST_ROUNDS, TRUSTED_ROUNDS, MOST_ROUNDS, AMPLE_DRAWS = 3, 12, 400, 1_000_000
+FEWEST_ROUNDS, TRUSTED_ROUNDS, MOST_ROUNDS, AMPLE_DRAWS = 2, 12, 400, 1_000_000
 ELBO_STEPS = 1 << 30  # steps of the noise that no pass reaches
 
 
 class Loop:
     def __init__(
-        self, model: Model, workload: Workload, schedule: Schedule, checkpoints: Checkpoints | None
+        self, model: Model, workload: Workload, settings: Settings, checkpoints: Checkpoints | None
     ) -> None:
         self.model, self.workload, self.checkpoints = model, workload, checkpoints
-        self.schedule, self.one_pass = schedule, Pass(model, workload)
+        self.one_pass: dict[bool, Pass] = {}  # by whether it is whole
+        self.visits = torch.zeros((), dtype=torch.float64, device=workload.device)  # of the passes
         self.proposal_visits = 0  # images evaluated outside the passes, on this rank
         self._unread: list[Tensor] = []
         if saved := checkpoints and checkpoints.restore():
             model.restore(saved["model"])
             self.history, self.schedule = saved["history"].clone(), Schedule(**saved["schedule"])
+            self.visits += saved["visits"]
             self.proposal_visits = saved["proposal_visits"] * (workload.ranks.rank == 0)
         else:
             model.start()
+            self.schedule = Schedule.plan(settings.passes, settings.max_passes, model.pacing)
             # A row for each pass: its ELBO per image, then the model's trace.
             self.history = torch.empty(0, 1 + len(model.trace()), dtype=torch.float64)
 
@@ -53,14 +57,21 @@ class Loop:
         model, done = self.model, self.passes
         if done >= self.schedule.refine_from:
             self.schedule.note_round(done + 1, model.refine())
+            self.visits += self.workload.counts["images"]
             row = torch.cat([self.history[-1, :1], model.trace().cpu()])  # the steps' last ELBO
             self.history = torch.cat([self.history, row[None]])
         else:
             if self.schedule.proposes(done):
                 self.proposal_visits += sum(model.propose(chunk, done) for chunk in self.workload)
             self.workload.key[1].fill_(done)
-            model.pace(done, self.schedule.rate(done))
-            self._unread.append(torch.cat([self.one_pass()[None], model.trace()]))
+            whole = self.schedule.is_whole(done)
+            if model.pace(done, self.schedule.rate(done), whole):
+                self.one_pass.pop(False, None)
+            if whole not in self.one_pass:
+                self.one_pass[whole] = Pass(model, self.workload)
+            sums = self.one_pass[whole]()
+            self.visits += sums["visits"]
+            self._unread.append(torch.cat([sums["elbo"][None], model.trace()]))
         if self.passes % self.schedule.check_every == 0 or self.passes in (
             self.schedule.refine_from,
             self.schedule.end,
@@ -84,11 +95,12 @@ class Loop:
         self.schedule.review(self.read_history(), self.model)
         cooling_starts = 0 <= self.passes - self.schedule.cool_from < self.schedule.check_every
         if self.model.review(thorough=cooling_starts or self.passes == self.schedule.refine_from):
-            self.one_pass = Pass(self.model, self.workload)
+            self.one_pass.clear()
         if self.checkpoints and not self.done and self.checkpoints.due():
             state: dict[str, object] = {
                 "model": self.model.state(),
                 "schedule": asdict(self.schedule),
+                "visits": float(self.visits),
             }
             state |= {"history": self.history, "proposal_visits": self.all_proposal_visits()}
             self.checkpoints.write(self.passes, state)

@@ -47,8 +47,9 @@ def plan_chunks(
     aois, frames, channels = data.shape
     per_aoi, area = frames * channels, data.side**2
     held = area * (pixel_bytes or data.images.element_size()) + 13  # with target, index and mask
-    state, working, result, in_block, chunk_bytes, copies = model
+    state, working, result, in_block, chunk_bytes, copies, picks = model
     in_block += BLOCK_BYTES_PER_PIXEL * area
+    picked = (held + state) * picks
     particles = max(1, IMAGES_PER_ROUND // (aois * per_aoi))
     if budget is not None and not (isinstance(budget, Real) and budget > 0):
         raise InputError(f"memory must be a positive number of bytes: {budget!r}")
@@ -57,8 +58,9 @@ def plan_chunks(
     def needed(chunk_aois: int, resident_aois: int) -> float:
         images = chunk_aois * per_aoi
         block = min(images, block_pixels(device) // area) * in_block
-        busiest = max(images * max(working, result) + block, images * particles * working)
-        graph = images * working * (device.type == "cuda" and resident_aois == aois)  # its own pool
+        busiest = max(images * max(working + picked, result) + block, images * particles * working)
+        pools = working + (working + picked) * picks  # of a whole pass's graph, and a partial one's
+        graph = images * pools * (device.type == "cuda" and resident_aois == aois)
         return resident_aois * per_aoi * (held + state) + busiest + graph
 
     def largest(streamed: bool) -> int:

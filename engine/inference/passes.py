@@ -59,7 +59,7 @@ class Sums:
 
     def add_up(self, model: Model, workload: Workload) -> None:
         shares = [model.update(chunk) for chunk in workload]
-        first, *rest = (torch.cat([v.flatten().double() for v in s.values()]) for s in shares)
+        first, *rest = (torch.cat([v.flatten() for v in s.values()]) for s in shares)
         self.flat.resize_as_(first).copy_(sum(rest, first))
         views = self.flat.split([value.numel() for value in shares[0].values()])
         for (name, value), view in zip(shares[0].items(), views, strict=True):
@@ -79,10 +79,10 @@ class Pass:
             )
         )
 
-    def __call__(self) -> Tensor:
-        """Move every parameter. Returns one draw of the ELBO."""
+    def __call__(self) -> dict[str, Tensor]:
+        """Move the parameters. Returns the model's sums."""
         with cores_for_kernels() if self.lends_cores else nullcontext():
             self.visit()
         self.ranks.add_up(self.sums.flat)
         self.move()
-        return self.sums.named["elbo"]
+        return self.sums.named

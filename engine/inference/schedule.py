@@ -12,7 +12,7 @@ from torch import Tensor
 from spotfuse.model.interface import Model, Pacing
 
 RATE = 1 / 3
-WARM_UP = 6
+WARM_UP = 3
 COOL_DOWN_SHARE = 0.55  # of a fixed number of passes
 ROUNDS_SHARE = 1 / 3  # likewise, for a model that has rounds
 
@@ -24,6 +24,7 @@ class Schedule:
     end: int
     open_ended: bool
     check_every: int
+    whole: int | None
     converged: bool = False  # the steps
     settled: bool = True  # the rounds
 
@@ -36,7 +37,13 @@ class Schedule:
         if passes is None:
             cool_from = max(cool_from, steps - pacing.cool_down)
         return cls(
-            cool_from, steps, end, passes is None, pacing.check_every, settled=not pacing.rounds
+            cool_from,
+            steps,
+            end,
+            passes is None,
+            pacing.check_every,
+            pacing.whole,
+            settled=not pacing.rounds,
         )
 
     def note_round(self, done: int, settled: bool) -> None:
@@ -51,6 +58,12 @@ class Schedule:
         cooled = max(pair - self.cool_from, 0) / max(self.refine_from - self.cool_from, 1)
         return rate * (math.sqrt(1 - cooled) / (1 + 4 * cooled))
 
+    def is_whole(self, done: int) -> bool:
+        """Whether a pass visits every image: the first few do, one more pair, and the last pair."""
+        if self.whole is None or done < self.whole:
+            return True
+        return done // 2 in (self.check_every, (self.refine_from - 1) // 2)
+
     def proposes(self, done: int) -> bool:
         """At the first check, at 3, 9... times that, and once the noise has begun to fall."""
         if done < self.cool_from:
@@ -63,7 +76,7 @@ class Schedule:
 
     def review(self, history: Tensor, model: Model) -> None:
         """Given a row for every pass so far: its ELBO per image, then the model's trace."""
-        done, (fewest, cool_down, window, elbo_rise, rounds) = len(history), model.pacing
+        done, (fewest, cool_down, window, elbo_rise, rounds, _) = len(history), model.pacing
         if self.converged or not fewest <= done <= self.cool_from:
             return
         earlier, later = history[-2 * window :].unflatten(0, (2, window))

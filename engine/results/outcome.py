@@ -81,12 +81,13 @@ def posterior_of(loop: Loop, data: Dataset, attrs: dict[str, Any]) -> xr.Dataset
     traces = {"step": np.arange(1, loop.passes + 1), "elbo": history[:, 0].numpy().copy()}
     traces |= {name: each.cpu().numpy() for name, each in model.traces(history[:, 1:]).items()}
     images = counts.pop("images")
+    rivals = loop.all_proposal_visits() / images
     found = {
         "elbo": elbo,
         "elbo_se": elbo_se,
         "images": images,
-        "passes": loop.passes,
-        "rival_passes": loop.all_proposal_visits() / images,  # the proposals' work
+        "passes": round(float(loop.visits) / images + rivals * loop.schedule.open_ended),
+        "rival_passes": rivals,  # the proposals' work
         "converged": loop.schedule.converged and loop.schedule.settled and loop.done,
         "fingerprint": workload.fingerprint,
         "aoi_places": _aoi_places(data, workload.ranks),

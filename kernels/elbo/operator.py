@@ -205,10 +205,27 @@ def image_elbo(
     }
     if width_prior:
         named["width_logit"] = to_logit(on["width_mean"], *width_limits)
-    parents = list(named.values())
     height_std = 1.0 if isinstance(height_prior, tuple) else float(height_prior)
     mask = images.new_ones((), dtype=torch.bool) if mask is None else mask.bool()
+    given_too = mask, index, key, height_std, width_limits, backend
+    return elbo_given_parents(images, target, guide.expand(*batch, -1), offset, named, *given_too)
 
+
+def elbo_given_parents(
+    images: Tensor,
+    target: Tensor,
+    guide: Tensor,
+    offset: AnyOffset,
+    named: dict[str, Tensor],
+    mask: Tensor,
+    index: Tensor | None,
+    key: Tensor,
+    height_std: float,
+    width_limits: tuple[float, float],
+    backend: str = "auto",
+) -> Tensor:
+    """`image_elbo` with no checks, of `Parents` by name. All broadcasts to the guide's batch."""
+    batch, parents = guide.shape[:-1], list(named.values())
     precise = guide.dtype == torch.float64
     backend = arguments.backend_for(backend, [guide, *parents], precise)
     if backend == "reference":
@@ -231,13 +248,13 @@ def image_elbo(
     elbo = operator(
         pixels,
         target,
-        guide.expand(*batch, -1),
+        guide,
         parents,
         mask,
         index,
         key,
         *tables,
-        [height_std, float(width_limits[0]), float(width_limits[1])],
+        [float(height_std), float(width_limits[0]), float(width_limits[1])],
         " ".join(named),
         torch.is_grad_enabled() and any(p.requires_grad for p in (guide, *parents)),
         backend,

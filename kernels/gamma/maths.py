@@ -116,10 +116,12 @@ class BetaDraw(NamedTuple):
         return Dual.chain(density.value, (density, 1), (mean_logit, by_mean), (log_size, by_size))
 
 
-def beta_draw(mean_logit: Dual, log_spare_size: Dual, noise: list[GammaNoise]) -> BetaDraw:
-    """A Beta of size 2 + exp(log_spare_size), as the ratio of two Gammas."""
+def beta_draw(
+    mean_logit: Dual, log_spare_size: Dual, noise: list[GammaNoise], least_size: float = 2.0
+) -> BetaDraw:
+    """A Beta of size least_size + exp(log_spare_size), as the ratio of two Gammas."""
     spare = exp(log_spare_size.value)
-    size = spare + 2.0
+    size = spare + least_size
     log_size = Dual.chain(log(size), (log_spare_size, spare / size))
     guide = Beta(mean_logit, size, log_size.value)
     up = log_unit_gamma(log_size + guide.mean.log_p, noise[0])

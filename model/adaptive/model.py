@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from spotfuse.kernels.blocks import cores_for_kernels
-from spotfuse.kernels.guide import MOST_SPOTS, empty_guide
-from spotfuse.model.adaptive import levelling, summaries, survey
+from spotfuse.kernels.guide import MOST_SPOTS, ImageGuide, empty_guide
+from spotfuse.model.adaptive import levelling, shifts, summaries, survey
 from spotfuse.model.adaptive.exchange import Known, RecordPriors, Tallies
 from spotfuse.model.adaptive.exposure import transition
 from spotfuse.model.adaptive.learning import CONTROLS_FROM, Learned
@@ -35,6 +35,7 @@ SETTLED = 0.003
 STILL_GAIN = 0.04  # in its log, between the first two windows; the cool-down does the rest
 CLEAR_PROPOSAL = 3.0  # nats
 NARROWEST = 0.9  # of the fitted spots' width
+SHIFT_SEARCHES = 4, 7  # after these rounds
 FEWEST_ROUNDS = CONTROLS_FROM + 4
 REPORTED = {  # the name in the posterior: that in `Learned`
     "proximity": "jitter",
@@ -81,7 +82,9 @@ class Adaptive(Cosmos):
         chunks, settings = self.chunks, self.settings
         chunks.edit(lambda inputs: levelling.levelled(inputs, camera))
         found = chunks.gather([survey.sample(chunk.inputs, chunks.aois) for chunk in chunks])
-        samples = [torch.cat(channel) for channel in zip(*found, strict=True)]
+        samples = [
+            torch.from_numpy(np.concatenate(channel)) for channel in zip(*found, strict=True)
+        ]
         with cores_for_kernels():  # one thread, so that no sum depends on how many there are
             priors, spots = survey.choose(samples, camera, settings.priors)
             chunks.change(
@@ -174,8 +177,23 @@ class Adaptive(Cosmos):
             with cores_for_kernels():
                 yield aois, Records(chunk, aois, flat, self.kind, above)
 
+    def _with_shifts_found(self, learned: Learned) -> Learned:
+        found = []
+        for chunk in self.chunks:
+            inputs, first = chunk.inputs, chunk.rows.start
+            for aois in blocks(chunk):
+                packed, side = chunk.state["q_images"][aois], inputs.side
+                guide = ImageGuide.unpack(packed, side, inputs.priors.width_limits)
+                usable = (inputs.usable & inputs.on_target[:, None, None])[aois].cpu().numpy()
+                rows = slice(first + aois.start, first + aois.stop)
+                found.append(shifts.search(guide, usable, side, learned, rows))
+        every = np.concatenate(self.chunks.gather(found), 1)
+        return replace(learned, shift=every[:2], shift_variance=every[2])
+
     def refine(self) -> bool:
         self._known, learned = self._now()
+        if learned.rounds in SHIFT_SEARCHES:
+            learned = self._with_shifts_found(learned)
         priors, chunks = learned.record_priors(self._known), self.chunks
         found = [r.tallies(self.regular) for c in chunks for _, r in self._records(c, priors)]
         sums = np.concatenate(chunks.gather(found), 1)

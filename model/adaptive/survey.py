@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +22,7 @@ FAINTEST = 0.3  # of the typical height; any less may be what a bright spot's fi
 MOST_CROWDED = 0.03  # the share of images that may hold more than K spots
 
 
-def sample(inputs: Inputs, aois: int) -> list[Tensor]:
+def sample(inputs: Inputs, aois: int) -> list[np.ndarray]:
     """For each channel, usable images (n, P, P). The choice does not depend on the chunks."""
     assert inputs.index is not None
     _, frames, channels = inputs.usable.shape
@@ -29,12 +30,7 @@ def sample(inputs: Inputs, aois: int) -> list[Tensor]:
     scattered = inputs.index.long() // channels * 2654435761 % 2**32
     chosen = inputs.usable & (scattered < 2**32 // every)
     picked = (signed(inputs.images)[:, :, c][chosen[:, :, c]] for c in range(channels))
-    return [each.view(inputs.images.dtype).float().cpu() for each in picked]
-
-
-def _strongest(light: Tensor, camera: Camera, width: float) -> spot_search.Match:
-    variance = camera.variance(light.mean((1, 2)).clamp(min=camera.gain / 10))
-    return spot_search.find_spots(light, variance, light.new_zeros(len(light), 2), width)[0]
+    return [each.view(inputs.images.dtype).cpu().numpy() for each in picked]
 
 
 def _width(light: Tensor) -> float:
@@ -55,11 +51,12 @@ def _width(light: Tensor) -> float:
     return float(ladder[scores.argmax()]) if scores.max() > 4 else min(USUAL_WIDTH, side / 4)
 
 
-def _spots_needed(light: Tensor, camera: Camera, width: float) -> int:
-    light, corner, found = light.clone(), light.new_zeros(len(light), 2), []
+def _spots_needed(images: Tensor, camera: Camera, width: float) -> int:
+    corner = torch.zeros(len(images), 2, dtype=torch.float32)
+    found: list[spot_search.Match] = []
     for _ in range(MOST_SPOTS):
-        found.append(_strongest(light, camera, width))
-        light -= spot_search.draw(found[-1].spot, corner, light.shape[-1])
+        known = [each.spot for each in found]
+        found.append(spot_search.find_spots(images, corner, known, camera, width).anywhere)
     typical = found[0].spot.height[found[0].evidence > CLEAR].median()
     real = [(each.evidence > CLEAR) & (each.spot.height > FAINTEST * typical) for each in found]
     counts = torch.stack(real).sum(0)
@@ -69,9 +66,9 @@ def _spots_needed(light: Tensor, camera: Camera, width: float) -> int:
 def choose(samples: list[Tensor], camera: Camera, given: dict[str, float]) -> tuple[Priors, int]:
     """Priors in the camera's own units, but for those that are `given`, and K."""
     widths, spots, background = [], 2, camera.gain
-    for light in (camera.light(each) for each in samples if len(each)):
-        widths.append(_width(light))
-        spots = max(spots, _spots_needed(light, camera, widths[-1]))
+    for images in filter(len, samples):
+        widths.append(_width(light := camera.light(images)))
+        spots = max(spots, _spots_needed(images, camera, widths[-1]))
         background = max(background, float(light.mean((1, 2)).median()))
     low = WIDTH_RANGE[0] * min(widths, default=USUAL_WIDTH)
     high = WIDTH_RANGE[1] * max(widths, default=USUAL_WIDTH)

@@ -14,7 +14,16 @@ from spotfuse.kernels import keyed_gamma, natural_step, theta_probs
 from spotfuse.kernels.guide import column_count
 from spotfuse.kernels.offset import demanding_images
 from spotfuse.model.camera import Camera, OffsetRule
-from spotfuse.model.cosmos import program, start, trials, updates
+from spotfuse.model.cosmos import (
+    compact,
+    pacing,
+    program,
+    proposals,
+    start,
+    trials,
+    updates,
+    visits,
+)
 from spotfuse.model.cosmos.own_programs import Traced
 from spotfuse.model.distributions import AffineBeta, Gamma
 from spotfuse.model.interface import Chunk, Chunks, Footprint, Pacing, Summary
@@ -27,12 +36,7 @@ PROGRAMS = {
     "fused": (program.fused_model, program.fused_guide),
     "sites": (program.model, program.guide),
 }
-AOI_SHARE = 0.5  # of the images' rate
-# The proximity's step is lengthened only once the spots' guides have settled, or it chases their
-# start. An extra step over LONGEST_EXTRA overshoots toward 0, where the ELBO is flat.
-SETTLED, MOST_LENGTHENING, LONGEST_EXTRA = 34, 7.0, 0.04
-DIM_LENGTHENING = 3.0  # spots that lengthen it this much are dim, and get twice the passes
-MOST_WIDENING = 200.0  # of the variance that is reported for it
+MOST_WIDENING = 200.0  # of the variance that is reported for the proximity
 THETA_DRAWS, SITE_THETA_DRAWS = 128, 64
 THETA_STEPS, GLOBAL_STEP = 1 << 31, 3 << 30  # steps of the noise that no pass reaches
 
@@ -51,14 +55,22 @@ class Cosmos:
             working, chunk = 2000 * (2**spots + spots), {"cpu": 400e6, "cuda": 16e9}
         if not isinstance(settings.program, str):  # its parameters may span the AOIs
             chunk = dict.fromkeys(chunk, 1e18)
-        return Footprint(4 * columns, working, 40 + 68 * spots, 300 * spots, chunk)
+        state, picks = 4 * columns + 6, pacing.skips_images(settings)
+        return Footprint(state, working, 40 + 68 * spots, 300 * spots, chunk, picks=picks)
 
     def __init__(self, chunks: Chunks, settings: Settings) -> None:
         self.chunks, self.settings, chosen = chunks, settings, settings.program
         self.replayable, self.own = chosen == "fused", not isinstance(chosen, str)
         pair = PROGRAMS[chosen] if isinstance(chosen, str) else chosen
         self.objective = Objective(pair, chunks.aois, chunks.device, self.replayable, self.own)
-        self.rate, self.most_lengthening = torch.zeros(2, dtype=torch.float32, device=chunks.device)
+        stepped = compact.compact_model, compact.compact_guide
+        self.compact = Objective(stepped, chunks.aois, chunks.device, fused=True, own=False)
+        self.rate = torch.zeros((), dtype=torch.float32, device=chunks.device)
+        self.camera_rate = self.rate.clone()
+        self.most_lengthening = torch.ones((), dtype=torch.float64, device=chunks.device)
+        self.turn = torch.zeros((), dtype=torch.uint8, device=chunks.device)
+        self.skips = pacing.skips_images(settings)
+        self.sizes: dict[int, int] = {}  # of each chunk's partial visits, by its first AOI
         self.held = torch.zeros(2, dtype=torch.float64, device=chunks.device)  # `follow`'s counts
         self.moments: dict[str, Tensor] = {}
         self.unused: list[str] = []  # globals that a user's program leaves out
@@ -96,8 +108,7 @@ class Cosmos:
 
     @property
     def pacing(self) -> Pacing:
-        times = 2 if updates.lengthening(self.held, MOST_LENGTHENING) > DIM_LENGTHENING else 1
-        return Pacing(70 * times, 110 * times, window=20, elbo_rise=0.02)
+        return pacing.choose(self.settings, self.held, self.globals.named["q_lamda"])
 
     def identity(self) -> dict[str, Any]:
         """A user's program is known by what it computes at the start values, not by its name."""
@@ -117,6 +128,8 @@ class Cosmos:
         chunks, inputs, camera, counts = self.chunks, self.chunks.inputs, self.rule.camera, []
         for chunk in chunks:
             chunk.state |= start.local_start(chunk.inputs, camera)
+            if self.skips:
+                chunk.state["elbo"] = torch.zeros_like(chunk.inputs.usable, dtype=torch.float32)
             counts.append(start.tallies(chunk.inputs, chunk.state["q_images"]).cpu())
         totals = torch.cat(chunks.gather(counts)).sum(0).to(chunks.device)
         values = start.global_start(totals, camera.gain, inputs)
@@ -141,6 +154,7 @@ class Cosmos:
             "globals": {name: value.clone() for name, value in self.globals.named.items()},
             "extra": self.objective.extra,
             "moments": self.moments,
+            "held": self.held,
             "last_step": self.globals.last_step,
             "offset": self.rule.state,
         }
@@ -152,36 +166,63 @@ class Cosmos:
         )
         self.globals = Globals(self.chunks.inputs, values)
         self.globals.last_step.copy_(state["last_step"])
+        self.held.copy_(state["held"])
         self.rule.restore(*state["offset"])
         self.chunks.change(offset=self.rule.camera.offset)
 
-    def pace(self, done: int, rate: float) -> None:
-        self.done = done
+    def pace(self, done: int, rate: float, whole: bool) -> bool:
+        self.done, self.whole = done, whole
         self.rate.fill_(rate)
+        self.turn.fill_(done // 2 % visits.EMPTY)
         # Only the fused kernel's gradient in the proximity is quiet enough for long steps.
-        self.most_lengthening.fill_(MOST_LENGTHENING if self.replayable and done >= SETTLED else 1)
+        lengthens = self.replayable and done >= pacing.SETTLED
+        self.most_lengthening.fill_(pacing.MOST_LENGTHENING if lengthens else 1)
+        rates = self.globals.split(self.globals.pace[0, :, None].fill_(rate))
+        # Every pixel bears on the gain and the backgrounds, so a part of them would shake those.
+        self.camera_rate.fill_(pacing.WHOLE_RATE * whole if self.skips and done >= 2 else rate)
+        rates["q_gain"].copy_(self.camera_rate)
+        for name in self.unused:
+            rates[f"q_{name}"].zero_()
+        due = done == pacing.WHOLE or (done and done % pacing.USUAL.check_every == 0)
+        return bool(self.skips and due and self._assign_periods())
+
+    def _assign_periods(self) -> bool:
+        before, proximity = dict(self.sizes), self.globals.guides(self.chunks.inputs)["proximity"]
+        for chunk in self.chunks:
+            size, first = visits.assign_periods(chunk, proximity.mean), chunk.rows.start
+            if not size <= self.sizes.get(first, 0) <= 1.1 * size:
+                self.sizes[first] = int(1.02 * size)  # with some to spare, so that graphs last
+        return self.sizes != before
 
     def update(self, chunk: Chunk) -> dict[str, Tensor]:
         shared, steps = self.globals.named, self.globals.split(self.globals.last_step)
-        held = updates.follow(chunk, shared["q_proximity"], steps["q_proximity"])
-        local = {name: chunk.state[name] for name in ("q_aois", "q_images")}
-        elbo, slopes = self.objective.gradients(chunk, shared | local, self.unused)
-        natural_step(local["q_images"], slopes.pop("q_images"), self.rate, chunk.inputs.side)
-        updates.step_backgrounds(
-            chunk, slopes.pop("q_aois"), shared["q_gain"], self.rate * AOI_SHARE
-        )
-        rows = torch.cat([slopes.pop(name).view(-1, 2) for name in shared])
-        return {"elbo": elbo, "held": held, "globals": rows} | {
-            f"extra {name}": slopes[name] for name in self.objective.extra
+        if self.whole:
+            visit = visits.Visit(chunk)
+        else:
+            visit = visits.PartialVisit(chunk, self.turn, self.sizes[chunk.rows.start])
+        held = updates.follow(visit, shared["q_proximity"], steps["q_proximity"])
+        local = {"q_aois": chunk.state["q_aois"], "q_images": visit.guide}
+        if self.replayable:
+            given = local | {"q_globals": self.globals.values}
+            elbo, slopes = self.compact.gradients(chunk, given, [], visit, self.chunks.aois)
+        else:
+            elbo, slopes = self.objective.gradients(chunk, shared | local, self.unused)
+            slopes["q_globals"] = torch.cat([slopes[name].view(-1, 2) for name in shared])
+        natural_step(visit.guide, slopes["q_images"], self.rate, chunk.inputs.side)
+        if self.whole:
+            updates.step_backgrounds(chunk, slopes["q_aois"], shared["q_gain"], self.camera_rate)
+        sums = {
+            "elbo": elbo,
+            "visits": visit.finish(),
+            "held": held,
+            "globals": slopes["q_globals"],
         }
+        return sums | {f"extra {name}": slopes[name] for name in self.objective.extra}
 
     def update_shared(self, sums: dict[str, Tensor]) -> None:
-        self.held.copy_(sums["held"])
-        location, *others = self.globals.direction(sums["globals"])
-        step = self.globals.split(location[:, None])["q_proximity"]
-        extra = step * (updates.lengthening(self.held, self.most_lengthening) - 1)
-        step += extra.clamp(-LONGEST_EXTRA, LONGEST_EXTRA)
-        self.globals.step(location, others[0], others[1], self.rate)
+        times = updates.lengthening(self.held.copy_(sums["held"]), self.most_lengthening)
+        self.globals.split(self.globals.pace[1, :, None])["q_proximity"].copy_(times)
+        self.globals.step(sums["globals"])
         for name, value in self.objective.extra.items():
             moments = self.moments.setdefault(name, value.new_zeros(2, *value.shape))
             adam_step(value, sums[f"extra {name}"].to(value.dtype), moments, self.done, self.rate)
@@ -195,7 +236,9 @@ class Cosmos:
     def propose(self, chunk: Chunk, done: int) -> int:
         arguments = chunk.inputs, chunk.state["q_images"], self.above(chunk), done
         if not self.own:
-            return trials.try_proposals(*arguments)
+            if "height" not in chunk.inputs.learned:
+                proposals.blur_unlikely(*arguments[:2], arguments[2]["lamda"])
+            return trials.try_proposals(*arguments, bar=pacing.proposal_bar(self.pacing, done))
 
         def elbo(guide: Tensor) -> Tensor:
             parameters = self.globals.named | chunk.state | {"q_images": guide}

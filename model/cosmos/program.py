@@ -70,17 +70,21 @@ def _learned(values: dict[str, Tensor], name: str) -> tuple[Tensor, ...] | None:
     return tuple(value for n, value in values.items() if VARIABLES[n].learns == name) or None
 
 
-def _sample_parents(inputs: Inputs, plates: Plates) -> dict[str, Tensor]:
+def prior_arguments(name: str, inputs: Inputs) -> list[Tensor]:
     def argument(given: Any) -> Tensor:
         if callable(given):
             return given(inputs)
         return inputs.number(getattr(inputs.priors, given) if isinstance(given, str) else given)
 
+    return [*map(argument, VARIABLES[name].prior[1:])]
+
+
+def _sample_parents(inputs: Inputs, plates: Plates) -> dict[str, Tensor]:
     def sample(name: str) -> Tensor:
-        family, *given = VARIABLES[name].prior
+        family, given = VARIABLES[name].prior[0], prior_arguments(name, inputs)
         if family == "HalfNormal":
-            return pyro.sample(name, HalfNormal(*map(argument, given)))
-        return pyro.sample(name, getattr(dist, family)(*map(argument, given), validate_args=False))
+            return pyro.sample(name, HalfNormal(*given))
+        return pyro.sample(name, getattr(dist, family)(*given, validate_args=False))
 
     variables = global_variables(inputs.learned)
     values = {name: sample(name) for name, v in variables.items() if v.scope == "global"}
@@ -116,15 +120,15 @@ def parent_guide(inputs: Inputs, plates: Plates) -> None:
             pyro.sample(name, dist.Delta(value, validate_args=False))
 
 
-def background_sd_floor(mean: Tensor, gain: Tensor | float, side: int) -> Tensor:
+def background_sd_floor(mean: Any, gain: Any, side: Any) -> Any:
     """The best sd is 0 for a steady background, where the arithmetic breaks and b freezes."""
-    return (mean * gain).detach().sqrt() * (BACKGROUND_SD_FLOOR / side)
+    return (mean * gain).sqrt() * (BACKGROUND_SD_FLOOR / side)
 
 
 def background_point(q_aois: Tensor, q_gain: Tensor, inputs: Inputs) -> dict[str, Tensor]:
     """Each AOI's background, from the logs of its mean and of its sd less the floor."""
     mean, excess = q_aois.exp().unbind(-1)
-    floor = background_sd_floor(mean, q_gain.detach()[0].exp(), inputs.side)
+    floor = background_sd_floor(mean.detach(), q_gain.detach()[0].exp(), inputs.side)
     return {"background_mean": mean, "background_sd": floor + excess}
 
 

@@ -1,13 +1,14 @@
 """Other explanations of an image, which gradient steps from the current one would not reach."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from spotfuse.kernels import ImageGuide
-from spotfuse.kernels.guide import by_spot
+from spotfuse.kernels.elbo.reference import presence_rate
+from spotfuse.kernels.guide import SpotColumns, by_spot, split_guide
 from spotfuse.model.camera import Camera
 from spotfuse.model.cosmos import spot_search
 from spotfuse.model.cosmos.spot_search import Spot
@@ -15,7 +16,29 @@ from spotfuse.model.inputs import Inputs
 
 UNLIKELY = -2.5  # a spot whose log-odds look lower than this is not worth a trial
 ELONGATED = 1.5  # nats of evidence that earn a spot a trial as two
+NEARBY = 1.0
+MARGIN = 0.3
 SPLIT = 0.6  # each half starts this many widths from the middle
+
+
+# Under a HalfNormal height prior, a slot with no spot to explain is best as one that is too dim to
+# see, and could be anywhere. These are its columns then, with the height in standard errors.
+INVISIBLE: SpotColumns[Any] = SpotColumns(0.0, -0.14, 0.39, 0.39, -0.7, 0.0, 0.0, -2.3)
+
+
+def blur_unlikely(inputs: Inputs, guide: Tensor, lamda: Tensor) -> None:
+    """Make invisible the spots that are less likely than that, which would take 200 steps."""
+    assert inputs.height_noise is not None
+    error = inputs.height_noise.float()[:, None]
+    odds = presence_rate(lamda, inputs.spots).logit().float()[:, None]
+    presence = odds + (error / inputs.priors.height_std).log()
+    spots = split_guide(guide)[1]
+    blurred = (spots.presence < presence + MARGIN) & (spots.position_size > 1) & (presence < -3)
+    near = spots.x**2 + spots.y**2 < (2 * NEARBY / inputs.reach) ** 2
+    blurred &= ~(near & inputs.may_bind[:, None, None, None])
+    invisible = INVISIBLE._replace(presence=presence, height=INVISIBLE.height + error.log())
+    for column, value in zip(spots, invisible, strict=True):
+        column.copy_(column.where(~blurred, value))
 
 
 class SpotPrior(NamedTuple):
@@ -23,7 +46,7 @@ class SpotPrior(NamedTuple):
     height_scale: float
     log_specific: float  # log-odds of a specific spot in one slot, in the likeliest channel
     log_nonspecific: float
-    bar: float  # nats of evidence that a proposal needs, beyond the usual
+    bar: float  # nats of evidence that a stray spot's proposal needs, beyond the usual
 
 
 class Proposal(NamedTuple):
@@ -44,7 +67,7 @@ class Block:
         camera: Camera,
         inputs: Inputs,
     ) -> None:
-        self.xy, self.on_target, self.usable = xy, on_target, usable
+        self.on_target, self.usable = on_target, usable
         self.guide, self.camera, self.inputs = guide, camera, inputs
         q = ImageGuide.unpack(guide, inputs.side, inputs.priors.width_limits)
         self.order = (q.presence_logit + q.height_shape.log() / 10).argsort(1, descending=True)
@@ -52,12 +75,13 @@ class Block:
         self.slots = ImageGuide(q.background_mean, q.background_shape, *fields).spots()
         self.spots = [Spot(s.height_mean, s.width_mean, s.x_mean, s.y_mean) for s in self.slots]
         self.background = q.background_mean
-        self.variance = camera.variance(self.background)
-        # What the last slot is left to explain.
-        self.residual = camera.light(images) - self.background[:, None, None]
-        for slot, spot in zip(self.slots[:-1], self.spots, strict=False):
-            shown = spot._replace(height=spot.height * (slot.presence_logit > 0))
-            self.residual -= spot_search.draw(shown, xy, inputs.side)
+        # In what the last slot is left to explain.
+        shown = [
+            spot._replace(height=spot.height * (slot.presence_logit > 0))
+            for slot, spot in zip(self.slots[:-1], self.spots, strict=False)
+        ]
+        width = spot_search.usual_width(inputs)
+        self.found = spot_search.find_spots(images, xy, shown, camera, width, self.background)
 
     def proposals(self, prior: SpotPrior) -> Iterator[Proposal]:
         """One of each kind."""
@@ -67,15 +91,13 @@ class Block:
             self.slots[0],
             self.spots[0],
         )
-        anywhere, at_target = spot_search.find_spots(
-            self.residual, self.variance, self.xy, spot_search.usual_width(self.inputs)
-        )
+        anywhere, at_target = self.found.anywhere, self.found.at_target
         # Roughly what giving up the last slot would lose.
-        held = last.presence_logit.clamp(min=0) + prior.bar
+        held = last.presence_logit.clamp(min=0)
         proximity = prior.proximity
         size = (self.inputs.reach / proximity) ** 2
         # Laplace's approximation to a dim spot's log-odds: evidence, plus these two priors.
-        error = (4 * torch.pi * self.variance).sqrt() * anywhere.spot.width
+        error = (4 * torch.pi * self.camera.variance(self.background)).sqrt() * anywhere.spot.width
         dim = (2 * error / prior.height_scale).clamp(max=1).log()
         place = (
             torch.pi
@@ -92,7 +114,11 @@ class Block:
         yield self._with(untaken & promising, {-1: at_target.spot}, size)
         lost = (last.presence_logit < -2) | (_distance(anywhere.spot, weakest) > 1.5) | pinned[-1]
         yield self._with(
-            lost & (anywhere.evidence + dim + place + prior.log_nonspecific > UNLIKELY + held),
+            lost
+            & (
+                anywhere.evidence + dim + place + prior.log_nonspecific
+                > UNLIKELY + held + prior.bar
+            ),
             {-1: anywhere.spot},
         )
         if len(self.slots) == 1:
@@ -115,15 +141,7 @@ class Block:
 
     def _split(self, spot: Spot) -> tuple[Tensor, list[Spot]]:
         """The evidence that the spot is elongated, and its two halves along that axis."""
-        grid = torch.arange(self.inputs.side, dtype=torch.float32, device=self.xy.device)
-        dx, dy = (
-            (grid - (self.xy[:, i] + spot[2 + i])[:, None]) / spot.width[:, None] for i in (0, 1)
-        )
-        across, down = (-dx * dx / 2).exp(), (-dy * dy / 2).exp()
-        by_row = [
-            (self.residual * (across * dx**power)[:, None]).sum(2) * down for power in range(3)
-        ]
-        plus, cross = (by_row[2] - by_row[0] * dy * dy).sum(1), 2 * (by_row[1] * dy).sum(1)
+        plus, cross = self.found.elongation
         noise = self.camera.variance(self.background + spot.height / (16 * spot.width**2))
         evidence = (plus**2 + cross**2) / (2 * torch.pi * spot.width**2 * noise)
         length = (plus**2 + cross**2).sqrt().clamp(min=1e-20)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from spotfuse.kernels import ImageGuide
-from spotfuse.kernels.likelihood.reference import spot_images
+from spotfuse.kernels.search.operator import match_spots
 from spotfuse.model.camera import Camera
 from spotfuse.model.inputs import Inputs
 
@@ -29,54 +29,47 @@ def usual_width(inputs: Inputs) -> float:
     return low + 0.45 * (high - low)
 
 
-def draw(spot: Spot, xy: Tensor, side: int) -> Tensor:
-    return spot_images(spot.height, spot.width, spot.x + xy[:, 0], spot.y + xy[:, 1], side)
-
-
 class Match(NamedTuple):
     spot: Spot
     evidence: Tensor  # its gain in log likelihood
+    light: Tensor  # its mean over the pixels
 
 
-def find_spots(residual: Tensor, variance: Tensor, xy: Tensor, width: float) -> tuple[Match, Match]:
-    """The likeliest spot in `residual` (n, P, P), and the likeliest one at the target `xy`.
-
-    `variance` is the pixel noise. The templates have mean 0, so the background does not matter.
-    """
-    side = residual.shape[-1]
-    grid = torch.arange(side, dtype=torch.float32, device=residual.device)
-    centred = residual - residual.mean((1, 2), keepdim=True)
-
-    def profiles(at: Tensor) -> Tensor:
-        return (-(((grid - at[:, None]) / width) ** 2) / 2).exp() / (width * math.sqrt(2 * math.pi))
-
-    def energy(down: Tensor, across: Tensor) -> Tensor:
-        squares = (down * down).sum(-1) * (across * across).sum(-1)
-        return squares - (down.sum(-1) * across.sum(-1) / side) ** 2
-
-    def match(at: Tensor) -> Match:
-        across, down = profiles(at[:, 0]), profiles(at[:, 1])
-        overlap = ((centred * across[:, None]).sum(2) * down).sum(1).clamp(min=0)
-        height = overlap / energy(down, across)
-        spot = Spot(height, torch.full_like(height, width), *(at - xy).unbind(1))
-        return Match(spot, height * overlap / (2 * variance))
-
-    bank = profiles(grid)
-    scores = (bank @ (centred @ bank)).mul_(energy(bank[:, None], bank).rsqrt()).flatten(1)
-    top, best = scores.max(1, keepdim=True)
-    places = []
-    for place, stride in ((best % side, 1), (best // side, side)):  # a parabola through the peak
-        inner = (place > 0) & (place < side - 1)
-        before, after = (scores.gather(1, best + step * inner) for step in (-stride, stride))
-        places.append(place + (after - before) / (2 * (2 * top - before - after)).clamp(min=1e-6))
-    return match(torch.cat(places, 1)), match(xy)
+class Found(NamedTuple):
+    background: Tensor  # as given, or else the image's mean light
+    anywhere: Match
+    at_target: Match
+    elongation: tuple[Tensor, Tensor]  # as `match_spots` gives it
 
 
-def likelier(anywhere: Match, at_target: Match, favour: Tensor) -> Spot:
-    """`favour` is True where the target has the benefit of the doubt."""
-    on_target = favour & (at_target.evidence + TARGET_BONUS > anywhere.evidence)
-    pairs = zip(at_target.spot, anywhere.spot, strict=True)
-    return Spot(*(near.where(on_target, far) for near, far in pairs))
+def find_spots(
+    images: Tensor,
+    xy: Tensor,
+    known: list[Spot],
+    camera: Camera,
+    width: float,
+    background: Tensor | None = None,
+) -> Found:
+    """The likeliest spot beside the `known` ones, and the likeliest one at the target `xy`."""
+    placed = [field for s in known for field in (*s[:2], s.x + xy[:, 0], s.y + xy[:, 1])]
+    spots = torch.stack(placed).T.unflatten(1, (-1, 4)) if known else None
+    mean, *matches, elongation = match_spots(images, xy, spots, width, camera.offset.lowest)
+    if background is None:
+        background = (mean - camera.offset.mean).clamp(min=camera.gain / 10)
+    twice_variance, widths = 2 * camera.variance(background), torch.full_like(mean, width)
+    anywhere, at_target = (
+        Match(Spot(height, widths, x - xy[:, 0], y - xy[:, 1]), drop / twice_variance, light)
+        for x, y, height, drop, light in matches
+    )
+    return Found(background, anywhere, at_target, elongation)
+
+
+def likelier(found: Found, favour: Tensor) -> tuple[Spot, Tensor]:
+    """With its light. `favour` is True where the target has the benefit of the doubt."""
+    near, far = found.at_target, found.anywhere
+    on_target = favour & (near.evidence + TARGET_BONUS > far.evidence)
+    spot = Spot(*(a.where(on_target, b) for a, b in zip(near.spot, far.spot, strict=True)))
+    return spot, near.light.where(on_target, far.light)
 
 
 def far_from_target(spot: Spot) -> Tensor:

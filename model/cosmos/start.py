@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from spotfuse.kernels import ImageGuide, sum_to
-from spotfuse.kernels.blocks import block_pixels
+from spotfuse.kernels.blocks import block_pixels, spans
 from spotfuse.kernels.guide import empty_guide
 from spotfuse.model.camera import Camera
 from spotfuse.model.cosmos import spot_search
@@ -24,6 +24,11 @@ PROXIMITY = 0.4
 
 def block_images(inputs: Inputs) -> int:
     return max(1, block_pixels(inputs.xy.device) // inputs.side**2)
+
+
+def search_images(inputs: Inputs) -> int:
+    """A block for work whose pixels stay in the kernels, which on a CPU need no memory for them."""
+    return block_images(inputs) * (8 if inputs.xy.is_cpu else 1)
 
 
 def measure_noise(inputs: Inputs) -> Tensor:
@@ -64,26 +69,21 @@ def _search(inputs: Inputs, camera: Camera) -> tuple[Tensor, Spot]:
         flat[1].new_empty(len(flat[1])),
         flat[1].new_empty(4, len(flat[1]), inputs.spots),
     )
-    rows = block_images(inputs)
-    for first in range(0, len(backgrounds), rows):
-        block = slice(first, first + rows)
+    width = spot_search.usual_width(inputs)
+    for block in spans(len(backgrounds), search_images(inputs)):
         images, xy, favour = (each[block] for each in flat)
-        residual = camera.light(images)
-        light = residual.mean((1, 2)).clamp(min=camera.gain / 10)
-        variance = camera.variance(light)
+        known: list[Spot] = []
+        taken = xy.new_zeros(())
         for k in range(inputs.spots):
-            matches = spot_search.find_spots(
-                residual, variance, xy, spot_search.usual_width(inputs)
-            )
-            spot = spot_search.likelier(*matches, favour)
+            matches = spot_search.find_spots(images, xy, known, camera, width)
+            spot, shed = spot_search.likelier(matches, favour)
             favour = favour & spot_search.far_from_target(spot)
             found[:, block, k] = torch.stack(spot)
             # Every image has a best bump. Only one that is likely a spot lowers the background.
-            likely = spot.height**2 > 2 * spot_search.DOUBT * 4 * math.pi * spot.width**2 * variance
-            shape = spot_search.draw(spot, xy, inputs.side)
-            light = light - shape.mean((1, 2)) * likely
-            residual -= shape
-        backgrounds[block] = light.clamp(min=camera.gain / 10)
+            error = 4 * math.pi * width**2 * camera.variance(matches.background)
+            taken = taken + shed * (spot.height**2 > 2 * spot_search.DOUBT * error)
+            known.append(spot)
+        backgrounds[block] = (matches.background - taken).clamp(min=camera.gain / 10)
     return backgrounds, Spot(*found)
 
 

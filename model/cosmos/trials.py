@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from spotfuse.kernels import image_elbo, natural_step
-from spotfuse.kernels.blocks import signed, spans
+from spotfuse.kernels.blocks import spans
 from spotfuse.kernels.guide import empty_guide, spot_count
 from spotfuse.model.camera import Camera
 from spotfuse.model.cosmos.program import kernel_arguments
 from spotfuse.model.cosmos.proposals import Block, Proposal, SpotPrior
-from spotfuse.model.cosmos.start import block_images
+from spotfuse.model.cosmos.start import block_images, search_images
+from spotfuse.model.cosmos.visits import pick, pick_offset
 from spotfuse.model.inputs import Inputs
 
 RATES = (0.4,) * 10 + (0.25,) * 4 + (0.1,) * 8
@@ -78,7 +79,7 @@ def propose(
     on_target = inputs.may_bind[:, None, None].expand_as(inputs.usable)
     tensors = [each.flatten(0, 2) for each in (inputs.images, inputs.xy, on_target, inputs.usable)]
     camera, blocks = Camera(inputs.offset, float(above["gain"])), []
-    for at in spans(span.stop - span.start, block_images(inputs)):
+    for at in spans(span.stop - span.start, search_images(inputs)):
         images, xy, on_target, usable, guides = (each[span][at] for each in (*tensors, guide))
         found = Block(images, xy, on_target, usable, guides, camera, inputs).proposals(prior)
         blocks.append([(rows + span.start + at.start, guides) for rows, guides in found])
@@ -98,8 +99,8 @@ def _fused_elbo(inputs: Inputs, above: dict[str, Tensor], rows: Tensor) -> Calla
     given = kernel_arguments(inputs, {name: picked(value) for name, value in above.items()})
     given |= {"on_target": picked(inputs.may_bind[:, None, None]), "index": picked(inputs.index)}
     given |= {"key": inputs.key}
-    images, xy = signed(inputs.images)[places].view(inputs.images.dtype), inputs.xy[places]
-    offset = inputs.offset_of(lambda each: each[places])
+    images, xy = pick(inputs.images, rows), pick(inputs.xy, rows)
+    offset = pick_offset(inputs, rows)
     return lambda guide: image_elbo(images, xy, guide, offset, **given)
 
 

@@ -17,11 +17,28 @@ QUICK = {
     "test_evidence.py": "agrees and dead",
     "test_chain.py": "derivatives",
     "test_steps.py": "formula",
+    "test_search.py": "agrees and 5",
     "test_compiler.py": "generated and (seed0 or seed1 or seed2)",
 }
 LONG = (
     "(dim_to_bright or float32s_range or dent) and not exact or every_pixel_type or signed_pixels"
 )
+MODEL_KERNELS = """
+import gc, torch
+from spotfuse.kernels.compiler import Kernel
+from spotfuse.model.cosmos.self_check import results
+
+def run():
+    return [value.detach() for _, value in results(torch.device("cpu"), "numba")]
+
+expected = run()
+import tests.ptx_machine
+for each in gc.get_objects():
+    if type(each) is Kernel:
+        each._compiled.clear()
+torch.testing.assert_close(found := run(), expected, rtol=1e-3, atol=1e-4)
+assert not all(map(torch.equal, found, expected))
+"""
 OVERRUN = """
 import tests.ptx_machine, torch
 from spotfuse.kernels.compiler import Kernel
@@ -51,6 +68,11 @@ def test_the_tolerances_hold_in_ptx(file, cases):
     done = run("-m", "pytest", "-qrs", "-p", "tests.ptx_machine", *chosen)
     assert done.returncode == 0, done.stdout + done.stderr
     assert " passed" in done.stdout and "skipped" not in done.stdout, done.stdout
+
+
+def test_the_models_own_kernels_agree_in_ptx():
+    done = run("-c", MODEL_KERNELS)
+    assert done.returncode == 0, done.stderr
 
 
 def test_an_unknown_instruction_is_a_failure():

@@ -38,6 +38,16 @@ def test_each_targets_true_place_and_the_spots_width_are_learned():
     assert fit.posterior["width_prior_mean"].item() == pytest.approx(1.72, rel=0.05)
 
 
+def test_a_target_that_binds_a_few_times_off_its_listed_place_is_found():
+    rare = {"kon": (0.01,), "koff": (0.1,), "nonspecific_dwell": 10, "mapping_error": 0.6}
+    film, fit = fitted("bright", photons=2000, **rare)
+    bound, found = film.bound[..., 0] >= 0.5, fit.posterior["p_specific"].values[film.on_target]
+    often = (np.diff(bound) & bound[:, 1:]).sum(1) >= 3
+    assert often.sum() > 10
+    assert ((found[..., 0] > 0.5) & bound)[often].any(1).all()
+    assert (found[..., 0][bound] < 0.001).mean() < 0.03
+
+
 def test_a_tilted_background_is_part_of_the_fitted_image():
     data = spotfuse.simulate(aois=2, controls=1, frames=60, background=1000)
     tilted = data.images.float() + 12 * (torch.arange(14) - 6.5)

@@ -24,16 +24,24 @@ class Operations(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(
-    ("model", "height_prior"), [("cosmos", "paper"), ("cosmos", "learned"), ("adaptive", None)]
+    ("model", "height_prior", "done"),
+    [
+        ("cosmos", "paper", 1),
+        ("cosmos", "paper", 7),
+        ("cosmos", "learned", 7),
+        ("adaptive", None, 1),
+    ],
 )
-def test_a_pass_neither_reads_nor_sends_values(model, height_prior):
+def test_a_pass_is_few_operations_that_neither_read_nor_send_values(model, height_prior, done):
     data = spotfuse.simulate(aois=2, controls=1, frames=8, channels=2)
     fitter = spotfuse.Fitter(data, "cpu", height_prior=height_prior, model=model)
-    fitter.step()
+    for _ in range(done):
+        fitter.step()
     with Operations() as seen:
         fitter.step()
-    assert "image_elbo" in seen.names
+    assert "image_elbo" in seen.names and ("nonzero_static" in seen.names) == (done == 7)
     assert not BREAKS_A_GRAPH & set(seen.names)
+    assert len([name for name in seen.names if "empty" not in name]) < 90  # and 6 kernels more
 
 
 def test_a_fit_needs_one_build_of_the_elbo_kernel(device, monkeypatch):
@@ -45,7 +53,7 @@ def test_a_fit_needs_one_build_of_the_elbo_kernel(device, monkeypatch):
 @pytest.mark.gpu
 def test_graph_replay_gives_the_bits_of_plain_steps(monkeypatch):
     data = spotfuse.simulate(frames=100, offset=camera_offset(), background=280, height=1700)
-    replayed = spotfuse.Fitter(data, "cuda", passes=40, model="cosmos")
+    replayed = spotfuse.Fitter(data, "cuda", max_passes=40, model="cosmos")
     for _ in range(3):
         replayed.step()
     torch.cuda.set_sync_debug_mode("error")
@@ -56,6 +64,6 @@ def test_graph_replay_gives_the_bits_of_plain_steps(monkeypatch):
     while not replayed.done:
         replayed.step()
     monkeypatch.setattr("spotfuse.inference.passes.Replayed.__call__", lambda self: self.function())
-    plain = spotfuse.fit(data, "cuda", passes=40, model="cosmos")
+    plain = spotfuse.fit(data, "cuda", max_passes=40, model="cosmos")
     assert replayed.result().posterior["log_odds"].equals(plain.posterior["log_odds"])
     assert replayed.result().elbo == plain.elbo

@@ -41,7 +41,7 @@ def stopped_at(stop, device="cpu", **options):
     ("stop", "options"),
     [
         (13, {"model": "cosmos"}),
-        (125, {"model": "cosmos"}),
+        (75, {"model": "cosmos"}),
         (45, {"passes": 60, "height_prior": "learned", "model": "cosmos"}),
         (12, {"passes": 16, "program": "sites"}),
         (13, {}),
@@ -66,7 +66,7 @@ def test_rounds_that_stop_by_themselves_resume_to_the_same_bits(device):
     with always_due():
         unbroken = fit(DATA, device, checkpoint="saved")
     resumed = Fitter(DATA, device, checkpoint="saved")
-    assert resumed.loop.schedule.refine_from <= resumed.passes < unbroken.passes
+    assert resumed.loop.schedule.refine_from <= resumed.passes < unbroken.posterior.sizes["step"]
     assert_same_bits(fit(DATA, device, checkpoint="saved"), unbroken)
 
 

@@ -13,12 +13,13 @@ from spotfuse.inference import device as devices
 from spotfuse.inference.passes import Replayed
 from spotfuse.kernels import choose_backend, self_check
 from spotfuse.kernels.compiler import launch
+from spotfuse.model.cosmos.self_check import results
 
 CPU, CARD = torch.device("cpu"), torch.device("cuda", 0)
 
 
 def test_sound_kernels_pass(device):
-    assert self_check.find_fault(device, choose_backend(device)) is None
+    assert self_check.find_fault(device, choose_backend(device), results) is None
 
 
 def test_a_kernel_that_is_slightly_wrong_is_named(monkeypatch):

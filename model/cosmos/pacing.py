@@ -1,0 +1,41 @@
+"""How long cosmos steps, and how hard it tries proposals."""
+
+import math
+
+from torch import Tensor
+
+from spotfuse.model.cosmos.updates import lengthening
+from spotfuse.model.interface import Pacing
+from spotfuse.model.settings import Settings
+
+USUAL = Pacing(at_full_rate=70, cool_down=110, window=20, elbo_rise=0.02)
+DIM = USUAL._replace(at_full_rate=140, cool_down=220)
+SPARSE = USUAL._replace(at_full_rate=40, cool_down=60, window=10)
+WHOLE = 6  # passes over every image, before `visits` takes over
+# The steps' noise costs the ELBO about 0.07 nats a spot at the sparse pace.
+MOST_SPARSE_LAMDA = 0.4
+# The proximity's step is lengthened only once the spots' guides have settled, or it chases their
+# start.
+SETTLED, MOST_LENGTHENING = 20, 7.0
+DIM_LENGTHENING = 3.0  # spots that lengthen it this much are dim
+# The gain and the backgrounds move in whole passes alone, so there they take longer steps.
+WHOLE_RATE = 0.7
+# Nats that a stray spot's proposal needs among sparse spots: the first time, and later.
+BARS = 0.5, 3.0
+
+
+def skips_images(settings: Settings) -> bool:
+    return (settings.model, settings.program, settings.passes) == ("cosmos", "fused", None)
+
+
+def choose(settings: Settings, held: Tensor, q_lamda: Tensor) -> Pacing:
+    """`held` is what `updates.follow` counts."""
+    pacing = DIM if lengthening(held, MOST_LENGTHENING) > DIM_LENGTHENING else USUAL
+    if not skips_images(settings):
+        return pacing
+    sparse = pacing is USUAL and q_lamda[:, 0].max() < math.log(MOST_SPARSE_LAMDA)
+    return (SPARSE if sparse else pacing)._replace(whole=WHOLE)
+
+
+def proposal_bar(pacing: Pacing, done: int) -> float:
+    return BARS[done > pacing.check_every] if pacing.window == SPARSE.window else 0.0
