@@ -11,6 +11,7 @@ from harness.movies import camera, decay
 from harness.scores import GLOBALS, change, is_finite, scores
 from harness.tapqir_fit import against_tapqir, tapqir_arrays
 from spotfuse.data import Dataset
+from spotfuse.model.cosmos.pacing import USUAL
 
 # name -> the simulation's settings, the most passes, and the share of calls that may change
 STOPPING = {
@@ -47,7 +48,7 @@ class Convergence(Study):
         if self.real:
             rows.append(self._tenfold("real data", spotfuse.load(self.real), 200, 0.005))
         return table(
-            f"The worst of {SEEDS} seeds, against a fit with ten times the passes and another seed",
+            f"The worst of {SEEDS} seeds, against a fit with another seed and ten times the steps, each over every image",
             "data | passes | aim | met | ELBO gained (under 0.05) | largest move (at most 1)"
             " | calls changed | limit | met",
             rows,
@@ -56,7 +57,10 @@ class Convergence(Study):
     def _tenfold(self, name: str, data: Dataset, most_passes: float, limit: float) -> list[Any]:
         fits = [self.fit(data, seed, model="cosmos") for seed in range(SEEDS)]
         passes = max(fit.passes for fit in fits)
-        longer = self.fit(data, SEEDS, passes=10 * passes, model="cosmos")
+        steps = max(
+            USUAL.at_full_rate + USUAL.cool_down, *(f.posterior.sizes["step"] for f in fits)
+        )
+        longer = self.fit(data, SEEDS, passes=10 * steps, model="cosmos")
         changes = [change(fit, longer) for fit in fits]
         gained, calls = max(each.elbo for each in changes), max(each.calls for each in changes)
         move, furthest = max((each.moves[name], name) for each in changes for name in GLOBALS)

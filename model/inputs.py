@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import pyro
 import torch
 from torch import Tensor
 
@@ -72,6 +71,8 @@ class Inputs:
 
     def param(self, name: str) -> Tensor:
         """The unconstrained `pyro.param` q_<name>."""
+        import pyro  # here, since reading a fit needs none
+
         return pyro.param(f"q_{name}", lambda: self.start[f"q_{name}"].clone())
 
     def number(self, value: float) -> Tensor:

@@ -146,7 +146,8 @@ class Warp:
         return flushed(result) if "ftz" in opcode else result
 
 
-def build(recording):
+def build(source):
+    recording = source.record()
     code = parse(triton_backend.compile_for(90, recording).asm["ptx"])
 
     def run(count, arguments, work_each):

@@ -1,5 +1,6 @@
 """The command line. Each command imports its heavy libraries only when it runs."""
 
+import atexit
 import gc
 import sys
 from typing import Annotated
@@ -43,6 +44,9 @@ def build_app() -> typer.Typer:
 
 def main() -> None:
     gc.set_threshold(50_000)  # the default spends half a second sweeping over fresh imports
+    if "xarray" not in sys.modules:  # so the process is the command's own
+        atexit.register(gc.freeze)  # spares one more sweep, on the way out
+        sys.modules["dask"] = None  # type: ignore[assignment]  # xarray would load it, to no use
     try:
         build_app()(prog_name="spotfuse", windows_expand_args=False)
     except KeyboardInterrupt:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import scipy
 import xarray as xr
-from scipy import special
 
 from spotfuse.results.quantiles import tail_probabilities
 
@@ -38,8 +38,8 @@ class GlobalFactor:
     def quantile(self, probability: float) -> np.ndarray:
         if self.low is None:
             mean, shape = self._arrays()
-            return np.asarray(mean / shape * special.gammaincinv(shape, probability))
-        share = special.betaincinv(*self.beta_concentrations(), probability)
+            return np.asarray(mean / shape * scipy.special.gammaincinv(shape, probability))
+        share = scipy.special.betaincinv(*self.beta_concentrations(), probability)
         return np.asarray(self.low + (self.high - self.low) * share)
 
     def variables(self, name: str, level: float) -> dict[str, np.ndarray]:

@@ -9,8 +9,8 @@ import math
 from functools import lru_cache
 
 import numpy as np
+import scipy
 import torch
-from scipy import special
 from torch import Tensor
 
 from spotfuse.errors import InputError
@@ -81,7 +81,7 @@ def _row_concentrations() -> np.ndarray:
 
 def _with_normal_row(table: np.ndarray, level: float, device: torch.device) -> Tensor:
     """From (2, columns, ROWS - 1) to (2, columns x ROWS)."""
-    normal = special.ndtri(tail_probabilities(level))[:, None, None]
+    normal = scipy.special.ndtri(tail_probabilities(level))[:, None, None]
     table = np.concatenate([np.broadcast_to(normal, (*table.shape[:2], 1)), table], -1)
     return torch.tensor(table.reshape(2, -1), dtype=torch.float32, device=device)
 
@@ -89,8 +89,8 @@ def _with_normal_row(table: np.ndarray, level: float, device: torch.device) -> T
 def _log_gamma_quantiles(level: float) -> np.ndarray:
     """log(quantile / mean) x sqrt(shape), as (2, 1, ROWS - 1)."""
     tails, shape = tail_probabilities(level)[:, None, None], _row_concentrations()
-    quantile = special.gammaincinv(shape, tails)
-    near_zero = (np.log(tails) + special.gammaln(shape + 1)) / shape
+    quantile = scipy.special.gammaincinv(shape, tails)
+    near_zero = (np.log(tails) + scipy.special.gammaln(shape + 1)) / shape
     log = np.where(quantile > UNDERFLOW, np.log(quantile.clip(UNDERFLOW)), near_zero)
     return (log - np.log(shape)) * np.sqrt(shape)
 
@@ -106,10 +106,10 @@ def _beta_table(level: float, device: torch.device) -> Tensor:
     ratio = np.linspace(0, 1, COLUMNS)[1:, None]
     # Sizes under 2 are never looked up; the floor keeps their quantiles away from 1.
     large = np.maximum((1 + small) / ratio - 1, 0.5)
-    quantile = special.betaincinv(small, large, tails)
-    near_zero = (np.log(tails * small) + special.betaln(small, large)) / small
+    quantile = scipy.special.betaincinv(small, large, tails)
+    near_zero = (np.log(tails * small) + scipy.special.betaln(small, large)) / small
     logit = np.where(
-        quantile > UNDERFLOW, special.logit(quantile.clip(UNDERFLOW, 1 - 1e-16)), near_zero
+        quantile > UNDERFLOW, scipy.special.logit(quantile.clip(UNDERFLOW, 1 - 1e-16)), near_zero
     )
     table = (logit - np.log(small / large)) / np.sqrt(1 / small + 1 / large)
     # As the larger concentration grows, a Beta's odds become a Gamma.

@@ -1,10 +1,13 @@
 """Choose a back end, and compile and run a kernel on it."""
 
+import hashlib
 import inspect
 import threading
 from collections.abc import Callable
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +19,7 @@ from spotfuse.kernels.compiler.recording import (
     Buffer,
     Recording,
     Signature,
+    Source,
     record,
 )
 
@@ -40,6 +44,12 @@ def choose_backend(device: torch.device, requested: str = "auto") -> str:
     if device.type == "cpu":
         return "numba"
     return "triton" if device.type == "cuda" and _triton_supports(device) else "reference"
+
+
+@cache
+def _digest(package: str) -> str:
+    files = sorted(Path(import_module(package).__path__[0]).rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 class Kernel:
@@ -72,6 +82,14 @@ class Kernel:
             ACTIVE.reset(token)
         return recording
 
+    def _identity(self, key: Any) -> str | None:
+        """For spotfuse's own kernels, whose code their layer and this one decide."""
+        module, name = self.function.__module__, self.function.__qualname__
+        if not module.startswith(("spotfuse.kernels.", "spotfuse.model.")):
+            return None
+        layers = "spotfuse.kernels", ".".join(module.split(".")[:2])
+        return repr(([*map(_digest, layers)], module, name, self.real, key))
+
     def __call__(
         self, backend: str, count: int, *arguments: Argument, work_each: int = 1, **settings: Any
     ) -> None:
@@ -88,5 +106,6 @@ class Kernel:
         if key not in self._compiled:
             with _COMPILING:
                 build = import_module(f"{__package__}.{backend}_backend").build
-                self._compiled[key] = build(self.record(backend, signature, **settings))
+                recording = cache(partial(self.record, backend, signature, **settings))
+                self._compiled[key] = build(Source(recording, self.real, self._identity(key)))
         self._compiled[key](count, arguments, work_each)

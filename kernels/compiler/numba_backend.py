@@ -16,17 +16,17 @@ from numba.extending import intrinsic
 from spotfuse.kernels.blocks import kernel_threads
 from spotfuse.kernels.compiler import vector_code
 from spotfuse.kernels.compiler.disk_cache import compile_cached
-from spotfuse.kernels.compiler.recording import Argument, Recording
+from spotfuse.kernels.compiler.recording import Argument, Source
 
 SMALLEST_SHARE = 512  # images; waking a thread for fewer takes longer than it saves
 SHARES_PER_THREAD = 4  # lets an idle thread relieve a busy one
-_PENDING: dict[str, Recording] = {}
+_PENDING: dict[str, Source] = {}
 
 
 @intrinsic(prefer_literal=True)
 def _recorded_code(typing: Any, digest: Any, addresses: Any, *bounds: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
-        recording = _PENDING[digest.literal_value]
+        recording = _PENDING[digest.literal_value].record()
         table = context.make_array(addresses)(context, builder, arguments[1]).data
         count, start, stop = (builder.extract_value(arguments[2], i) for i in range(3))
         vector_code.Translator(builder, recording, table, count).emit(start, stop)
@@ -44,27 +44,28 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def _compile(recording: Recording) -> Callable[..., None]:
+def _compile(source: Source) -> Callable[..., None]:
     # Numba watches only this file, so the name carries all else that decides the code.
-    content = repr((recording.steps, recording.signature, recording.scratch)).encode()
-    content += Path(vector_code.__file__).read_bytes()
-    digest = hashlib.sha256(content).hexdigest()[:24]
+    if (content := source.identity) is None:
+        recording = source.record()
+        content = repr((recording.steps, recording.signature, recording.scratch))
+        content += Path(vector_code.__file__).read_text("utf-8")
+    digest = hashlib.sha256(content.encode()).hexdigest()[:24]
 
     def run_images(addresses: Any, count: int, start: int, stop: int) -> None:
         _recorded_code(digest, addresses, count, start, stop)
 
-    run_images.__qualname__ = f"{recording.name}_{digest}"
-    _PENDING[digest] = recording
+    run_images.__qualname__ = f"kernel_{digest}"
+    _PENDING[digest] = source
     try:
         return compile_cached(run_images, "void(i8[::1], i8, i8, i8)")
     finally:
         del _PENDING[digest]
 
 
-def build(recording: Recording) -> Callable[..., None]:
-    run_images = _compile(recording)
-
-    real = np.float64 if recording.real == torch.float64 else np.float32
+def build(source: Source) -> Callable[..., None]:
+    run_images = _compile(source)
+    real = np.float64 if source.real == torch.float64 else np.float32
 
     def run(count: int, arguments: Sequence[Argument], work_each: int = 1) -> None:
         numbers = np.array([v if isinstance(v, float | int) else 0 for v in arguments], real)

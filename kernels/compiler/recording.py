@@ -123,6 +123,14 @@ class Recording:
         return [(position, self.steps[position]) for position in sorted(needed)]
 
 
+class Source(NamedTuple):
+    """A kernel to build. Recording takes up to half a second, which a cached build can skip."""
+
+    record: Callable[[], Recording]
+    real: torch.dtype
+    identity: str | None  # equal only where the recordings would be
+
+
 ACTIVE: ContextVar[Recording] = ContextVar("recording")
 
 

@@ -14,7 +14,7 @@ from triton.compiler import ASTSource
 from triton.runtime.cache import get_cache_manager
 from triton.runtime.jit import mangle_type
 
-from spotfuse.kernels.compiler.recording import Argument, Recording, Signature, Step
+from spotfuse.kernels.compiler.recording import Argument, Recording, Signature, Source, Step
 
 # One warp for each program, so that a branch needs a vote within the warp and no barrier.
 LAUNCH: dict[str, Any] = {"LANES": 32, "num_warps": 1, "enable_fp_fusion": True}
@@ -208,7 +208,8 @@ def compile_for(capability: int, recording: Recording) -> Any:
     return triton.compile(source, GPUTarget("cuda", capability, 32), options)
 
 
-def build(recording: Recording) -> Callable[..., None]:
+def build(source: Source) -> Callable[..., None]:
+    recording = source.record()
     function = load_kernel(recording)
 
     def run(count: int, arguments: Sequence[Argument], work_each: int = 1) -> None:

@@ -225,6 +225,7 @@ def elbo_given_parents(
     backend: str = "auto",
 ) -> Tensor:
     """`image_elbo` with no checks, of `Parents` by name. All broadcasts to the guide's batch."""
+    named = {name: named[name] for name in Parents._fields if name in named}  # for one build
     batch, parents = guide.shape[:-1], list(named.values())
     precise = guide.dtype == torch.float64
     backend = arguments.backend_for(backend, [guide, *parents], precise)

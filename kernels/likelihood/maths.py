@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from spotfuse.kernels.compiler import (
+    Array,
     Buffer,
     Cell,
     Lanes,
@@ -130,19 +131,29 @@ class PixelLoop:
         self.falloffs = [(-0.5 / LN2) / (spot.width * spot.width) for spot in spots]
         self.peaks = [falloff * self.per_gain * (-LN2 / math.pi) for falloff in self.falloffs]
         self.amplitudes = [peak * spot.height for peak, spot in zip(self.peaks, spots, strict=True)]
+        self.along_x = Array(0 if has_special_units() else side, len(spots))
         self.values = [Cell() for _ in range(2 ** len(spots))]
         self.sums = [_GradientSums(mixture) for mixture in mixtures]
 
     def over_pixels(self, add: Callable[[Lanes, list[Place]], None]) -> None:
+        def bell(k: int, square: Lanes) -> Lanes:
+            return rough_exp2(square * self.falloffs[k])
+
+        # A Gaussian separates, which on a CPU saves its exponential. A GPU's costs less than a load.
+        separate, spots = not has_special_units(), list(enumerate(self.spots))
+        for column in loop(self.side) if separate else ():
+            dxs = [column.to("float") - spot.x for spot in self.spots]
+            self.along_x[column] = [bell(k, dx * dx) for k, dx in enumerate(dxs)]
         for row in loop(self.side):
             dys = [row.to("float") - spot.y for spot in self.spots]
-            across = Cell()
+            across, down = Cell(), [bell(k, dy * dy) for k, dy in enumerate(dys)]
             for column in loop(self.side):
                 places = []
-                for spot, dy, falloff in zip(self.spots, dys, self.falloffs, strict=True):
+                for k, spot in spots:
                     dx = across.value - spot.x
-                    square = dx * dx + dy * dy
-                    places.append(Place(rough_exp2(square * falloff), dx, dy, square))
+                    square = dx * dx + dys[k] * dys[k]
+                    light = self.along_x[column][k] * down[k] if separate else bell(k, square)
+                    places.append(Place(light, dx, dys[k], square))
                 add(row * self.side + column, places)
                 across.value += 1.0
 

@@ -238,7 +238,8 @@ class Cosmos:
         if not self.own:
             if "height" not in chunk.inputs.learned:
                 proposals.blur_unlikely(*arguments[:2], arguments[2]["lamda"])
-            return trials.try_proposals(*arguments, bar=pacing.proposal_bar(self.pacing, done))
+            bar = pacing.proposal_bar(self.pacing, done)
+            return 0 if bar is None else trials.try_proposals(*arguments, bar=bar)
 
         def elbo(guide: Tensor) -> Tensor:
             parameters = self.globals.named | chunk.state | {"q_images": guide}

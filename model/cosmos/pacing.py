@@ -20,8 +20,8 @@ SETTLED, MOST_LENGTHENING = 20, 7.0
 DIM_LENGTHENING = 3.0  # spots that lengthen it this much are dim
 # The gain and the backgrounds move in whole passes alone, so there they take longer steps.
 WHOLE_RATE = 0.7
-# Nats that a stray spot's proposal needs among sparse spots: the first time, and later.
-BARS = 0.5, 3.0
+# Where spots are sparse, proposals come at these passes alone, and a stray spot's needs these nats.
+SPARSE_BARS = {10: 0.5, 30: 3.0}
 
 
 def skips_images(settings: Settings) -> bool:
@@ -37,5 +37,5 @@ def choose(settings: Settings, held: Tensor, q_lamda: Tensor) -> Pacing:
     return (SPARSE if sparse else pacing)._replace(whole=WHOLE)
 
 
-def proposal_bar(pacing: Pacing, done: int) -> float:
-    return BARS[done > pacing.check_every] if pacing.window == SPARSE.window else 0.0
+def proposal_bar(pacing: Pacing, done: int) -> float | None:
+    return SPARSE_BARS.get(done) if pacing.window == SPARSE.window else 0.0

@@ -15,8 +15,8 @@ from spotfuse.model.cosmos.start import block_images, search_images
 from spotfuse.model.cosmos.visits import pick, pick_offset
 from spotfuse.model.inputs import Inputs
 
-RATES = (0.4,) * 10 + (0.25,) * 4 + (0.1,) * 8
-JUDGED = 8  # the last steps' ELBO decides
+RATES = (0.4,) * 6 + (0.25,) * 4 + (0.1,) * 6
+JUDGED = 6  # the last steps' ELBO decides
 TRIAL_STEPS = 1 << 29  # steps of the noise that no pass reaches
 BLOCKS_AT_ONCE = {"cpu": 16, "cuda": 2}
 

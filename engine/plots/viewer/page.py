@@ -250,6 +250,7 @@ class Page:
         self.pointer.update(visible=bool(row.size), location=float(row.sum()) + 0.5)
         self._go_to(selection.first_binding(own, 0, self.channel) if follow else self.frame)
         self._draw_heading()
+        self.store.worker.submit(self.store.record, (self.aoi + 1) % len(self.aois))  # likely next
 
     def _go_to(self, frame: int) -> None:
         self.frame = int(np.clip(frame, 0, len(self.numbers) - 1))

@@ -59,7 +59,10 @@ class Store:
                 positions = content["position"].transpose("aoi", "channel", "axis").values
             truth = [name for name in content if str(name).startswith("true_")]
             read = partial(rows_of, content.drop_vars(truth))
-        if image_shape(path)[:3] != posterior["p_specific"].shape:
+            shape: tuple = tuple(map(content.sizes.get, posterior["p_specific"].dims))
+        else:
+            shape = image_shape(path)[:3]
+        if shape != posterior["p_specific"].shape:
             raise InputError(f"{path}: {OTHER_DATA}")
         return cls(posterior, read, positions, level)
 
