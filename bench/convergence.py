@@ -48,7 +48,7 @@ class Convergence(Study):
         if self.real:
             rows.append(self._tenfold("real data", spotfuse.load(self.real), 200, 0.005))
         return table(
-            f"The worst of {SEEDS} seeds, against a fit with another seed and ten times the steps, each over every image",
+            f"The worst of {SEEDS} seeds, against a tenfold fit with another seed",
             "data | passes | aim | met | ELBO gained (under 0.05) | largest move (at most 1)"
             " | calls changed | limit | met",
             rows,

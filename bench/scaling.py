@@ -1,6 +1,6 @@
 """Time and peak memory of `fit` on the CPU, at set A's size and at ten times that.
 
-python -m bench.scaling [--times 10]
+python -m bench.scaling [--times 10] [--model cosmos]
 """
 
 import argparse
@@ -21,33 +21,33 @@ def peak(): return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/st
 imported = peak()
 data = spotfuse.load(sys.argv[1])
 started = time.perf_counter()
-fit = spotfuse.fit(data, "cpu", model="cosmos")
+fit = spotfuse.fit(data, "cpu", model=sys.argv[2])
 seconds = time.perf_counter() - started
 print(json.dumps({"seconds": seconds, "bytes": peak() - imported, "passes": fit.passes}))
 """
 
 
-def measure(times):
-    data = set_a(aois=SET_A["aois"] * times, controls=SET_A["controls"] * times)
+def measure(times, model, **changes):
+    data = set_a(aois=SET_A["aois"] * times, controls=SET_A["controls"] * times, **changes)
     data.truth = None
     with tempfile.TemporaryDirectory() as folder:
         path, images = Path(folder, "data.nc"), count(data)
         spotfuse.save(data, path)
         del data
-        return json.loads(subprocess.check_output([sys.executable, "-c", CHILD, path])) | {
-            "images": images
-        }
+        found = subprocess.check_output([sys.executable, "-c", CHILD, path, model])
+    return json.loads(found) | {"images": images}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--times", type=int, default=10)
-    times = parser.parse_args().times
-    spotfuse.fit(set_a(aois=5, controls=5), "cpu", model="cosmos")  # compiles
+    parser.add_argument("--model", default="adaptive")
+    times, model = vars(parser.parse_args()).values()
+    measure(1, model, frames=40)  # compiles, with the rule that set A's offset needs
     print("| images | passes | seconds | bytes per image above the import's |\n|--:|--:|--:|--:|")
     runs = []
     for size in (1, times):
-        runs.append(run := measure(size))
+        runs.append(run := measure(size, model))
         each = run["bytes"] / run["images"]
         print(
             f"| {run['images']:,} | {run['passes']} | {run['seconds']:.1f} | {each:,.0f} |",

@@ -1,8 +1,9 @@
-"""python -m bench.speed [--quick] [--only answer scenes command] [--write PAGE]
+"""python -m bench.speed [--quick] [--only answer scenes command] [--real DATA] [--write PAGE]
 
 `answer` needs the clone's history, and installs Tapqir as `bench.compare` does.
 """
 
+import argparse
 import io
 import os
 import subprocess
@@ -10,6 +11,7 @@ import sys
 import tarfile
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import spotfuse
@@ -40,8 +42,16 @@ def unpack_release(folder: Path) -> Path:
     return folder
 
 
+@dataclass
 class Speed(Study):
     """The time to the answer, beside the first release and Tapqir, and on every scene."""
+
+    real: Path | None = None
+
+    @classmethod
+    def add_options(cls, parser: argparse.ArgumentParser) -> None:
+        super().add_options(parser)
+        parser.add_argument("--real", type=Path, help="a data set of your own, to time too")
 
     def answer(self) -> str:
         data = set_a(frames=20) if self.quick else set_a()
@@ -78,11 +88,13 @@ class Speed(Study):
 
     def scenes(self) -> str:
         times = {}
-        for name in SCENES:
-            data = spotfuse.extract(
-                **spotfuse.film(name, frames=50 if self.quick else 400).extraction
-            )
-            self.fit(data, 0, passes=3)  # compiles
+        for name in [*SCENES, *["real data"] * bool(self.real)]:
+            if name in SCENES:
+                film = spotfuse.film(name, frames=50 if self.quick else 400)
+                data = spotfuse.extract(**film.extraction)
+            else:
+                data = spotfuse.load(self.real)
+            self.fit(data, 0, passes=12)  # compiles
             started = time.perf_counter()
             self.fit(data, 0)
             times[name] = (time.perf_counter() - started) / count(data)

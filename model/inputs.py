@@ -32,6 +32,7 @@ class Inputs:
     key: Tensor | None = None  # int64 (seed, step)
     index: Tensor | None = None  # (aoi, frame, channel): each image's place in the whole data set
     known_gain: float | None = None  # from the pixels' variance
+    known_gain_error: float = 0.0
     # Of calibrated pixels, whose gain is then not fitted. It broadcasts with the images.
     read_variance: Tensor | None = None
     slopes: Any = None  # (aoi, channel, 2) on the host: of a plane that the pixels have lost

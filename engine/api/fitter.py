@@ -78,17 +78,18 @@ class Fitter:
         self.choice = choose_device(device, ranks)
         device = self.choice.device
         others = sum(shape[0] for shape in shard_shapes(data, ranks)[1:]) * (ranks.rank == 0)
-        calibration = gain = None
+        calibration, gain = None, {}
         if model.calibrates:
             survey = Survey(data, ranks.share, ranks.rank)
-            calibration, gain = survey.calibration(self.settings.crosstalk), survey.gain
+            calibration = survey.calibration(self.settings.crosstalk)
+            gain = {"known_gain": survey.gain, "known_gain_error": survey.gain_error}
         else:
             check_one_camera(data)
         with ranks.together():
             sizes = memory, others, calibration.bytes_per_pixel if calibration else 0
             plan = plan_chunks(data, model.footprint(self.settings), device, *sizes)
         self.workload = Workload(data, self.settings.seed, device, plan, ranks, calibration)
-        self.workload.change(known_gain=gain)
+        self.workload.change(**gain)
         self.model, checkpoints = model(self.workload, self.settings), None
         if checkpoint is not None:
             identity: dict[str, Any] = {

@@ -139,7 +139,7 @@ class PixelLoop:
         def bell(k: int, square: Lanes) -> Lanes:
             return rough_exp2(square * self.falloffs[k])
 
-        # A Gaussian separates, which on a CPU saves its exponential. A GPU's costs less than a load.
+        # A Gaussian separates, which saves a CPU its exponential. A GPU's costs less than a load.
         separate, spots = not has_special_units(), list(enumerate(self.spots))
         for column in loop(self.side) if separate else ():
             dxs = [column.to("float") - spot.x for spot in self.spots]

@@ -91,6 +91,20 @@ class Adaptive(Cosmos):
                 priors=priors, spots=settings.spots or spots, learned=settings.learned, blind=True
             )
 
+    def _gains(self) -> tuple[float, float]:
+        """As fitted, and as the pixels' variance gives it. The first is a few percent off, since no
+        camera's noise has just a Gamma's skew, and takes in whatever the spots' fit leaves over."""
+        fitted = super().camera.gain
+        measured = self.chunks.inputs.known_gain or fitted
+        return fitted, float(np.clip(measured, 0.8 * fitted, 1.25 * fitted))
+
+    @property
+    def camera(self) -> Camera:
+        """With the fitted gain, the more precise, unless the variance shows it too high."""
+        fitted, measured = self._gains()
+        agree = fitted - measured <= 3 * self.chunks.inputs.known_gain_error
+        return super().camera._replace(gain=fitted if agree else measured)
+
     def is_still(self, latest: Tensor, change: Tensor, jitter: Tensor) -> bool:
         """The gain alone: the rounds learn the rest again, with the dim spots integrated out."""
         gain = self.globals.split(change[: self.globals.values.numel()].view(-1, 2))["q_gain"]
@@ -139,11 +153,7 @@ class Adaptive(Cosmos):
             NARROWEST * fitted.clip(max=usual_width(inputs)), given.get("width_min", 0)
         )
         widths = least, given.get("width_max", inputs.side / 2)
-        # The evidence leans on the variance itself. A fitted gain is a few percent off that, since
-        # no camera's noise has just a Gamma's skew.
-        fitted_gain = self.camera.gain
-        gain = np.clip(inputs.known_gain or fitted_gain, 0.8 * fitted_gain, 1.25 * fitted_gain)
-        gain = np.full(mean.shape[1], gain)
+        gain = np.full(mean.shape[1], self._gains()[1])  # the evidence leans on the variance itself
         return Known(
             on_target,
             self.chunks.clearance,
@@ -256,6 +266,9 @@ class Adaptive(Cosmos):
     def estimates(self, bound: Tensor, on_target: Tensor) -> dict[str, Any]:
         known, learned = self._final
         found = self.globals.guides(self.chunks.inputs)
+        if (gain := self.camera.gain) != self._gains()[0]:
+            shape = (gain / self.chunks.inputs.known_gain_error) ** 2
+            found["gain"] = Gamma(*torch.tensor([gain, shape], dtype=torch.float64))
         means = {name: torch.tensor(mean) for name, mean in _means(known, learned).items()}
         for name, field in (REPORTED | {"lamda": "density"}).items():
             variance = torch.tensor(learned.variances.get(field, 1.0) + 0 * learned.width)

@@ -129,7 +129,7 @@ class Cosmos:
         for chunk in chunks:
             chunk.state |= start.local_start(chunk.inputs, camera)
             if self.skips:
-                chunk.state["elbo"] = torch.zeros_like(chunk.inputs.usable, dtype=torch.float32)
+                chunk.state["elbo"] = chunk.inputs.xy.new_zeros(chunk.inputs.usable.shape)
             counts.append(start.tallies(chunk.inputs, chunk.state["q_images"]).cpu())
         totals = torch.cat(chunks.gather(counts)).sum(0).to(chunks.device)
         values = start.global_start(totals, camera.gain, inputs)

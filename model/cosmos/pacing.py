@@ -14,6 +14,7 @@ SPARSE = USUAL._replace(at_full_rate=40, cool_down=60, window=10)
 WHOLE = 6  # passes over every image, before `visits` takes over
 # The steps' noise costs the ELBO about 0.07 nats a spot at the sparse pace.
 MOST_SPARSE_LAMDA = 0.4
+FEWEST_PLACES = 30  # of specific spots; with fewer, the proximity drifts for longer
 # The proximity's step is lengthened only once the spots' guides have settled, or it chases their
 # start.
 SETTLED, MOST_LENGTHENING = 20, 7.0
@@ -33,7 +34,8 @@ def choose(settings: Settings, held: Tensor, q_lamda: Tensor) -> Pacing:
     pacing = DIM if lengthening(held, MOST_LENGTHENING) > DIM_LENGTHENING else USUAL
     if not skips_images(settings):
         return pacing
-    sparse = pacing is USUAL and q_lamda[:, 0].max() < math.log(MOST_SPARSE_LAMDA)
+    few = q_lamda[:, 0].max() < math.log(MOST_SPARSE_LAMDA)
+    sparse = pacing is USUAL and few and held[1] > FEWEST_PLACES
     return (SPARSE if sparse else pacing)._replace(whole=WHOLE)
 
 

@@ -15,8 +15,9 @@ from spotfuse.model.cosmos.start import block_images, search_images
 from spotfuse.model.cosmos.visits import pick, pick_offset
 from spotfuse.model.inputs import Inputs
 
-RATES = (0.4,) * 6 + (0.25,) * 4 + (0.1,) * 6
-JUDGED = 6  # the last steps' ELBO decides
+COOL = 0.1  # the ELBO of the steps at this rate decides
+RATES = (0.4,) * 10 + (0.25,) * 4 + (COOL,) * 8
+CLEAR_RATES = (0.4,) * 6 + (0.25,) * 4 + (COOL,) * 6  # where a bar keeps out the close cases
 TRIAL_STEPS = 1 << 29  # steps of the noise that no pass reaches
 BLOCKS_AT_ONCE = {"cpu": 16, "cuda": 2}
 
@@ -31,7 +32,7 @@ def try_proposals(
 ) -> int:
     """Improve `guide` in place, given the variables `above` the images. With `forced`, an image
     takes its best proposal even if that is worse. Returns how many image evaluations it took."""
-    guide, visits = guide.flatten(0, 2), 0
+    guide, visits, rates = guide.flatten(0, 2), 0, CLEAR_RATES if bar else RATES
     for span in spans(len(guide), block_images(inputs) * BLOCKS_AT_ONCE[guide.device.type]):
         kinds = propose(inputs, guide, above, span, bar)
         tried = torch.cat([kind.rows for kind in kinds]).unique()
@@ -40,13 +41,13 @@ def try_proposals(
         # An image has at most one proposal of each kind. Its present guide is the first kind.
         kinds = kinds if forced else [Proposal(tried, guide[tried]), *kinds]
         rows, start = map(torch.cat, zip(*kinds, strict=True))
-        refined, scores = _refine(inputs, start, _fused_elbo(inputs, above, rows), done, RATES)
+        refined, scores = _refine(inputs, start, _fused_elbo(inputs, above, rows), done, rates)
         best = guide.new_full((span.stop - span.start,), -torch.inf)
         by_kind = (each.split([len(k.rows) for k in kinds]) for each in (rows, refined, scores))
         for places, guides, score in zip(*by_kind, strict=True):
             wins = (score > best[places - span.start]).nonzero()[:, 0]
             best[places[wins] - span.start], guide[places[wins]] = score[wins], guides[wins]
-        visits += len(rows) * len(RATES)
+        visits += len(rows) * len(rates)
     return visits
 
 
@@ -58,7 +59,7 @@ def try_under(
     done: int,
 ) -> int:
     """`try_proposals` for a user's program, whose own `elbo` of each image refines and judges."""
-    proposed, rates = guide.clone(), RATES[-JUDGED - 2 :]
+    proposed, rates = guide.clone(), RATES[-10:]
     visits = try_proposals(inputs, proposed, above, done, forced=True)
     changed = (proposed != guide).any(-1)
     if not changed.any():
@@ -117,6 +118,6 @@ def _refine(
             values = elbo(guide.requires_grad_())
             (gradient,) = torch.autograd.grad(values.sum(), guide)
         natural_step(guide, gradient, rate, inputs.side)
-        if step >= len(rates) - JUDGED:
+        if rates[step] == COOL:
             score += values.detach()
     return guide.detach(), score

@@ -48,6 +48,12 @@ def test_a_target_that_binds_a_few_times_off_its_listed_place_is_found():
     assert (found[..., 0][bound] < 0.001).mean() < 0.03
 
 
+def test_bright_spots_on_a_dark_ground_do_not_raise_the_gain():
+    film, fit = fitted("bright", photons=4000, background=15, width=1.5, frames=150)
+    doubled = 2 * film.scene.gain  # by an EMCCD's excess noise
+    assert fit.posterior["gain"].item() == pytest.approx(doubled, rel=0.04)
+
+
 def test_a_tilted_background_is_part_of_the_fitted_image():
     data = spotfuse.simulate(aois=2, controls=1, frames=60, background=1000)
     tilted = data.images.float() + 12 * (torch.arange(14) - 6.5)

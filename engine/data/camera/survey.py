@@ -31,6 +31,7 @@ class Survey:
         self.first, self.aois = sum(counts[:rank]), sum(counts)
         self.offsets, self.maps = share(data.offsets)[0], data.pixel_maps()
         self.gain: float | None = None  # the first channel's, once it has been measured
+        self.gain_error = 0.0
 
     def _gather(self, each: list[Any]) -> list[Any]:
         return [value for rank in self.share(each) for value in rank]
@@ -99,12 +100,12 @@ class Survey:
                 self.maps = None
                 return self.calibration(fixed_shares)
             if may_suit and not any(flags[0]) and _suits(data.offset, noises[0], records[0]):
-                self.gain = noises[0].gain
+                self.gain, self.gain_error = noises[0].gain, noises[0].gain_error
                 return None
             may_suit = False
         offset, read, gain, error, estimated = map(np.array, zip(*noises, strict=True))
         gain, error = (np.nan_to_num(each, nan=np.nanmean(each)) for each in (gain, error))
-        self.gain = float(gain[0])
+        self.gain, self.gain_error = float(gain[0]), float(error[0])
         read += [np.mean([np.mean(record.read_variance) for record in each]) for each in records]
         spread = np.sqrt([line.variance if line else 0 for line in lines] + read + gain**2 / 100)
         (rough, uneven), window, stretch = np.transpose(flags), 0, self._stretch()
