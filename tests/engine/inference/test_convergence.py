@@ -7,6 +7,7 @@ import spotfuse
 from harness.movies import camera, decay
 from harness.scores import change, elbo_per_image, interval, is_finite, scores
 from harness.tapqir_fit import against_tapqir
+from spotfuse.kernels.natural_step import natural_step_kernel
 
 
 def test_does_better_than_tapqir_on_its_own_fit(device):
@@ -75,6 +76,20 @@ def test_at_max_passes_it_cools_down_and_says_that_it_has_not_converged():
     assert not cooling[0] and all(cooling[-10:])
     assert not fit.converged and "NOT converged" in repr(fit)
     assert 0 < elbo_per_image(spotfuse.fit(data, "cpu", model="cosmos")) - elbo_per_image(fit) < 0.5
+
+
+def test_passes_counts_every_visit_to_an_image(monkeypatch):
+    data, seen = spotfuse.simulate(frames=400, seed=6), []
+    launch = type(natural_step_kernel).__call__
+
+    def counting(kernel, backend, count, *others, **settings):
+        seen.append(count * (kernel is natural_step_kernel))
+        launch(kernel, backend, count, *others, **settings)
+
+    monkeypatch.setattr(type(natural_step_kernel), "__call__", counting)
+    fit = spotfuse.fit(data, "cpu", model="cosmos")
+    work = sum(seen) / fit.posterior.attrs["images"]  # with the rows that pad a partial pass
+    assert 0.85 * work < fit.passes <= work + 0.5 and fit.passes < fit.posterior.sizes["step"] / 2
 
 
 def test_runs_exactly_the_passes_asked_for():

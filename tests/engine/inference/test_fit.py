@@ -83,15 +83,15 @@ def test_faulty_pixels_and_a_blank_frame_change_nothing_else():
 
 
 @pytest.mark.parametrize(
-    ("model", "frames", "passes"), [("cosmos", 1001, 24), ("adaptive", 251, 36)]
+    ("model", "frames", "length"), [("cosmos", 1001, {"max_passes": 34}), ("adaptive", 251, {"passes": 36})]
 )
-def test_one_seed_gives_the_same_bits_on_any_number_of_threads(model, frames, passes):
+def test_one_seed_gives_the_same_bits_on_any_number_of_threads(model, frames, length):
     data = spotfuse.simulate(aois=40, controls=31, frames=frames, seed=3)
     posteriors, threads = [], torch.get_num_threads()
     try:
         for count in (1, 2, 3):
             torch.set_num_threads(count)
-            posteriors.append(spotfuse.fit(data, "cpu", 5, passes=passes, model=model).posterior)
+            posteriors.append(spotfuse.fit(data, "cpu", 5, **length, model=model).posterior)
     finally:
         torch.set_num_threads(threads)
     first, *others = posteriors

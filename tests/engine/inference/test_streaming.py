@@ -19,9 +19,9 @@ def test_streaming_gives_the_same_result(device, model):
     data = simulate(4, 3, 300, seed=1).excluding([2])
     data.images[4, :, 0, 3, 3] = 30000
     before, seen = data.images.clone(), []
-    whole = fit(data, device, passes=40, model=model)
+    whole = fit(data, device, max_passes=40, model=model)
     budget = needed_bytes(data, device, model)
-    streamed = fit(data, device, passes=40, memory=budget, callback=seen.append, model=model)
+    streamed = fit(data, device, max_passes=40, memory=budget, callback=seen.append, model=model)
     assert seen[0].workload.streamed and len(seen[0].workload.chunks) == 7
     assert_same_result(whole, streamed)
     assert np.nanmean(abs(whole.posterior["p_specific"] - streamed.posterior["p_specific"])) < 1e-4

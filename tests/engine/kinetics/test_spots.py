@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from binding_records import chain_states, posterior
 
-from spotfuse import InputError, kinetics
+from spotfuse import InputError, fit, kinetics, simulate
 
 AOIS, FRAMES, ONE_DYE = 60, 300, 1000
 
@@ -38,6 +38,15 @@ def test_dyes_are_counted_whatever_the_light(two_dyes):
     assert table.attrs["one_dye"] == pytest.approx(ONE_DYE, rel=0.05)
     assert table.attrs["two_dyes"] == pytest.approx(two_dyes, abs=0.06)
     assert (table["dyes"] == dyes[dyes > 0]).mean() > 0.97
+
+
+def test_dyes_are_counted_from_a_real_fit():
+    two = (np.random.default_rng(3).random((20, 6, 1)) < 0.3).repeat(40, 1)
+    data = simulate(18, 2, 240, height=2500 * (1.0 + two), height_cv=0.15, kon=0.03, koff=0.1)
+    table = kinetics.brightness(fit(data))
+    true = two[table["aoi"] - 1, table["frame"] - 1, 0]
+    assert table.attrs["two_dyes"] == pytest.approx(true.mean(), abs=0.05)
+    assert (table["dyes"] == 1 + true).mean() > 0.93
 
 
 def test_each_fault_is_ranked_and_named():
