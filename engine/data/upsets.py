@@ -61,11 +61,18 @@ def _jitter(values: np.ndarray) -> float:
 
 
 def _light_changes(light: np.ndarray) -> np.ndarray:
+    """One aggregate can move the AOIs' mean, and where photons are few their median moves in whole
+    counts. So both must change."""
     light = light[np.isfinite(light).any(1)]
-    typical = abs(np.nanmedian(light, 1, keepdims=True)).clip(1e-30)
-    level = np.log(np.nanmedian(light / typical, 0).clip(1e-3))
-    away = abs(level - _running_median(level))
-    return away > max(LIGHT_CHANGE, LIGHT_SDS * _jitter(level))
+    levels = []
+    for middle in (np.nanmedian, np.nanmean):
+        typical = abs(middle(light, 1, keepdims=True)).clip(1e-30)
+        levels.append(np.log(middle(light / typical, 0).clip(1e-3)))
+    by_median, by_mean = (
+        abs(level - _running_median(level)) > max(LIGHT_CHANGE, LIGHT_SDS * _jitter(level))
+        for level in levels
+    )
+    return by_median & by_mean
 
 
 def _spots_vanish(contrast: np.ndarray) -> Iterator[slice]:

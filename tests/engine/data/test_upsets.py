@@ -4,9 +4,13 @@ from functools import cache
 
 import numpy as np
 import pytest
+import torch
 
 import spotfuse
 from spotfuse import kinetics
+from spotfuse.data.upsets import features, find_upsets
+from spotfuse.kernels import Offset
+from spotfuse.model.camera import Camera
 
 SMALL = {"size": 112, "frames": 150, "targets": 24, "controls": 6}
 SLOW = {"kon": (0.005,), "koff": (0.005,)}
@@ -37,6 +41,14 @@ def without_spots():
 )
 def test_a_clean_movie_keeps_every_frame(changes):
     assert upsets(filmed(**changes), filmed(**changes).movie) == []
+
+
+@pytest.mark.parametrize("photons", [0.02, 0.1, 0.2, 0.5, 2])
+def test_counted_photons_are_no_change_of_light(photons):
+    images = np.random.default_rng(0).poisson(photons, (18 * 160, 1, 14, 14))
+    camera, usable = Camera(Offset(-1e-3)), torch.ones(160, 1, dtype=torch.bool)
+    aois = [features(each, usable, camera) for each in torch.tensor(images).split(160)]
+    assert not find_upsets(aois, 160, 1).any()
 
 
 @pytest.mark.parametrize("frames", [range(70, 80), range(20, 21), range(100, 125)], ids=str)
