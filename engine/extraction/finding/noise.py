@@ -8,6 +8,7 @@ from scipy.ndimage import median_filter, uniform_filter
 
 TILE = 16  # pixels along the side of one entry of a noise map
 _SAMPLE = 8000  # pixels
+_BANDS = (4, 16), (25, 75), (84, 96)  # percentiles; single ones jump where photons are counted
 
 
 def _pixel_noise(image: np.ndarray) -> np.ndarray:
@@ -52,10 +53,11 @@ def skewed(threshold: float, image: np.ndarray, width: float) -> float:
     middle, before, after = slice(1, -1, step), slice(0, -2, step), slice(2, None, step)
     around = sum(image[middle, each] + image[each, middle] for each in (before, after)) / 4
     ordered = np.sort(image[middle, middle] - around, None)
-    low, median, high = ordered[np.array([1, 5, 9]) * len(ordered) // 10]
-    # These quantiles give 0.214 of the skew, the difference keeps 0.67 of a pixel's, and a Gaussian
+    bands = np.array(_BANDS) * len(ordered) // 100
+    low, centre, high = (ordered[start : stop + 1].mean() for start, stop in bands)
+    # These bands give 0.205 of the skew, the difference keeps 0.67 of a pixel's, and a Gaussian
     # filter 0.376 / width. Then Wilson and Hilferty's quantile of a Gamma.
-    skew = (high + low - 2 * median) / (high - low + 1e-30) / (0.214 * 0.67) * 0.376 / width
+    skew = (high + low - 2 * centre) / (high - low + 1e-30) / (0.205 * 0.67) * 0.376 / width
     skew = float(np.clip(skew, 1e-3, 2))
     return 2 / skew * ((1 + skew * threshold / 6 - skew**2 / 36) ** 3 - 1)
 

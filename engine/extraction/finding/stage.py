@@ -1,8 +1,9 @@
 """The stage's drift, from sightings of targets, fiducials or binders alike.
 
 First, runs of frames vote for their shift against the places seen before. A molecule that moves
-smears its votes, while those that are stuck pile theirs up. Then least squares gives every frame's
-shift and every stuck molecule's place together, under a random walk whose size is learned.
+smears its votes, while those that are stuck pile theirs up. Where molecules are few, the votes
+must beat a steady drift, and that must beat none. Then least squares gives every frame's shift and
+every stuck molecule's place together, under a random walk whose size is learned.
 """
 
 from typing import NamedTuple
@@ -16,10 +17,13 @@ from scipy.spatial import KDTree
 
 from spotfuse.extraction.finding.events import find_sites, group_means, link
 from spotfuse.extraction.finding.spots import Sightings, resampled
+from spotfuse.extraction.finding.steady import Pairs
 
 RUN = 8  # frames that vote together
 JUMP, CREEP = 16, 2.0  # pixels from one run to the next: the most, and the most without good proof
+SURE = 12.0  # errors: a drift this large needs no other proof
 CELL = 0.5  # pixels
+FEW = 40  # sightings in a step, below which the votes are checked
 _REMEMBERED = 2000  # cells
 _WOBBLE = 0.07  # pixels by which even the brightest stuck molecule is taken to wander
 _WALKS = 10.0 ** np.arange(-7, 1, 0.5)  # variances of one step, in pixels squared
@@ -103,6 +107,14 @@ def _rough_path(seen: Sightings) -> np.ndarray:
     for step, later, before, after in jumps:
         path[step] = after if later else before
     return path
+
+
+def _start(seen: Sightings) -> tuple[np.ndarray, Pairs | None]:
+    """A rough path, and what it was checked by, if molecules are few."""
+    if len(seen.step) >= FEW * len(seen.times):
+        return _rough_path(seen), None
+    pairs = Pairs(seen)
+    return pairs.simplest(_rough_path(seen)), pairs
 
 
 def _walk_matrix(precision: np.ndarray, variance: float) -> np.ndarray:
@@ -195,9 +207,10 @@ def follow(
     nothing = Track(np.zeros((frames, 2)), np.inf)
     if len(seen.times) < 2 or len(seen.step) < max(len(seen.times) / 2, 4):
         return nothing
-    path = seen.at_steps(known[0]) if known else _rough_path(seen)
-    if not known and (stuck := _left_behind(seen, path)):  # a slow crowd won the vote
-        path = _rough_path(stuck)
+    start, pairs = (seen.at_steps(known[0]), None) if known else _start(seen)
+    if not known and (stuck := _left_behind(seen, start)):  # a slow crowd won
+        start, pairs = _start(stuck)
+    path = start
     for number, wobble in enumerate((0.3, 0.15, _WOBBLE, _WOBBLE)):
         still = seen.xy - path[seen.step]
         if number < 2:
@@ -214,8 +227,12 @@ def follow(
             return nothing
         problem = _LeastSquares(seen.take(used), groups[used], weights[used])
         path = problem.improve(path)
+    error = problem.error()
+    doubtful = not start.any() and np.ptp(path, axis=0).max() < SURE * error
+    if doubtful and pairs and not pairs.favour(path, start):
+        return nothing._replace(error=max(error, path.var(0).sum() ** 0.5))
     if len(path) < frames:  # the outer frames of the outer steps go on at the mean speed
         speed = (path[-1] - path[0]) / (seen.times[-1] - seen.times[0])
         steady = np.arange(frames)[:, None] * speed
         path = resampled(path - seen.at_steps(steady), seen.times, np.arange(frames)) + steady
-    return Track(path - path[0], problem.error())
+    return Track(path - path[0], error)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from fields import filmed, moving, scattered, small
 
+import spotfuse
 from harness.places import rms
 from spotfuse import InputError
 from spotfuse.extraction import find_drift
@@ -38,6 +39,18 @@ def test_molecules_that_move_are_not_followed_though_most_do(speed, spread, stag
 
 def test_binders_that_come_and_go_show_the_drift():
     assert rms(find_drift(small().movie)[:, 1:] - small().drift) < 0.1
+
+
+@pytest.mark.parametrize(("scene", "drift"), [("faint", 0.0), ("dim", 0.0), ("dim", 6.0)])
+def test_a_few_dim_binders_lead_the_drift_nowhere_by_chance(scene, drift):
+    """Their likeliest path alone goes astray by pixels in about one such movie of five."""
+    errors = []
+    for seed in range(100, 110):
+        film = spotfuse.film(scene, seed, size=96, targets=14, controls=0, frames=160, drift=drift)
+        data = spotfuse.extract(film.movie, film.listed, axes="TCYX", offset=500)
+        path = (data.corners + data.xy.numpy())[0, :, 0]
+        errors.append(rms(path - path[0] - film.drift))
+    assert max(errors) < (1.5 if drift else 0.01)
 
 
 def test_warm_pixels_do_not_hold_dim_spots_back():
