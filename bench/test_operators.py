@@ -11,6 +11,7 @@ from bench import workloads
 from spotfuse.inference.device import choose_device
 from spotfuse.kernels import image_evidence, keyed_gamma, theta_probs
 from spotfuse.kernels.chain.operator import forward_backward
+from spotfuse.kernels.search.operator import match_spots
 from spotfuse.model.adaptive.exposure import EDGES
 from spotfuse.model.cosmos.model import THETA_DRAWS
 
@@ -77,6 +78,12 @@ def test_evidence(benchmark, data):
     given |= {"jitter": 0.4, "height_prior": (3000.0, 10.0)}
     found = timed(benchmark, lambda: image_evidence(inputs.images, inputs.xy, data.offset, **given))
     assert found.log_scale.isfinite().all()
+
+
+def test_search(benchmark, data):
+    images, xy = data.images.flatten(0, 2).to(DEVICE), data.xy.flatten(0, 2).float().to(DEVICE)
+    found = timed(benchmark, lambda: match_spots(images, xy, None, 1.4))
+    assert found.mean.isfinite().all()
 
 
 def test_chain(benchmark, data):

@@ -15,6 +15,7 @@ from spotfuse.model.adaptive.exchange import Array
 from spotfuse.model.adaptive.learning import Learned
 
 FURTHEST = 4.0  # sd, of a landing from the listed place, and of a spot from the last frame's
+LOYALTY = 1.5  # times the present place's score: the rounds found it, with better evidence
 TRIED = 16  # landings of a record: the most precise
 MARGIN = 0.5  # nats by which a new place must be better
 STEADINESS = 0.05  # widths; no landing's place is surer than this
@@ -76,6 +77,6 @@ def search(q: ImageGuide, usable: Array, side: int, learned: Learned, aois: slic
     for turn in range(min(TRIED, rank.max(initial=-1) + 1)):
         trial, picked = now.copy(), order[rank == turn]
         trial[:, record[picked]] = tried[:, picked]
-        ahead = score(trial[:2], trial[2]) - score(now[:2], trial[2]).clip(0)
+        ahead = score(trial[:2], trial[2]) - LOYALTY * score(now[:2], trial[2]).clip(0)
         found[:, ahead > lead], lead = trial[:, ahead > lead], np.maximum(ahead, lead)
     return found.reshape(best.shape)

@@ -83,7 +83,8 @@ def test_faulty_pixels_and_a_blank_frame_change_nothing_else():
 
 
 @pytest.mark.parametrize(
-    ("model", "frames", "length"), [("cosmos", 1001, {"max_passes": 34}), ("adaptive", 251, {"passes": 36})]
+    ("model", "frames", "length"),
+    [("cosmos", 1001, {"max_passes": 34}), ("adaptive", 251, {"passes": 36})],
 )
 def test_one_seed_gives_the_same_bits_on_any_number_of_threads(model, frames, length):
     data = spotfuse.simulate(aois=40, controls=31, frames=frames, seed=3)
