@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from spotfuse.kernels import ImageGuide
+from spotfuse.kernels.blocks import side_by_side
 from spotfuse.model.camera import Camera
 from spotfuse.model.variables import CONCENTRATIONS, spot_limits
 from spotfuse.results.quantiles import beta_interval, gamma_interval
@@ -38,16 +39,18 @@ def summarise_images(
     )
     limits = spot_limits(side, width_limits)
     summary: dict[str, Tensor] = {}
-    for block in blocks(len(usable), 8, images.device):
+
+    def summarise(block: slice) -> None:
         found = _means(ImageGuide.unpack(guide[block].float(), side, width_limits))
         found |= intervals(found, limits, level)
         found |= _classify(theta_log_probs[block].float())
         found |= _goodness(images[block], xy[block], found, camera.at(block))
         keep = torch.where(usable[block], 1.0, torch.nan)
         for name, values in found.items():
-            if name not in summary:
-                summary[name] = values.new_empty(len(usable), *values.shape[1:])
-            torch.mul(values, keep if values.ndim == 1 else keep[:, None], out=summary[name][block])
+            whole = summary.setdefault(name, values.new_empty(len(usable), *values.shape[1:]))
+            torch.mul(values, keep if values.ndim == 1 else keep[:, None], out=whole[block])
+
+    side_by_side(summarise, blocks(len(usable), 8, images.device), images.device)
     return {name: values.unflatten(0, batch) for name, values in summary.items()}
 
 

@@ -103,8 +103,8 @@ class Kernel:
             for value in arguments
         )
         key = (backend, signature, *settings.items())
-        if key not in self._compiled:
-            with _COMPILING:
+        with _COMPILING:
+            if key not in self._compiled:
                 build = import_module(f"{__package__}.{backend}_backend").build
                 recording = cache(partial(self.record, backend, signature, **settings))
                 self._compiled[key] = build(Source(recording, self.real, self._identity(key)))

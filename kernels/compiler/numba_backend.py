@@ -1,10 +1,7 @@
 """Compile a recording with Numba, keep it in Numba's disk cache, and run it on threads."""
 
 import hashlib
-import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +10,13 @@ import numpy as np
 import torch
 from numba.extending import intrinsic
 
-from spotfuse.kernels.blocks import kernel_threads
+from spotfuse.kernels.blocks import kernel_threads, share_out
 from spotfuse.kernels.compiler import vector_code
 from spotfuse.kernels.compiler.disk_cache import compile_cached
 from spotfuse.kernels.compiler.recording import Argument, Source
 
 SMALLEST_SHARE = 512  # images; waking a thread for fewer takes longer than it saves
-SHARES_PER_THREAD = 4  # lets an idle thread relieve a busy one
+SHARES_PER_THREAD = 24  # at most; a thread waits for about half a share at the end
 _PENDING: dict[str, Source] = {}
 
 
@@ -32,16 +29,6 @@ def _recorded_code(typing: Any, digest: Any, addresses: Any, *bounds: Any) -> An
         vector_code.Translator(builder, recording, table, count).emit(start, stop)
 
     return numba.void(digest, addresses, numba.types.StarArgTuple.from_types(bounds)), generate
-
-
-@cache
-def _pool() -> ThreadPoolExecutor:
-    # Not Numba's own pool, whose OpenMP runtime changes torch's thread count.
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="spotfuse")
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
 def _compile(source: Source) -> Callable[..., None]:
@@ -77,19 +64,13 @@ def build(source: Source) -> Callable[..., None]:
             np.int64,
         )
         threads = max(1, min(kernel_threads(), count * work_each // SMALLEST_SHARE))
-        blocks = -(-count // vector_code.WIDTH)
-        share = -(-blocks // (threads * SHARES_PER_THREAD)) * vector_code.WIDTH
-        starts = iter(range(0, count, share))
+        shares = min(threads * SHARES_PER_THREAD, 2 * count * work_each // SMALLEST_SHARE + 1)
+        share = -(-count // (shares * vector_code.WIDTH)) * vector_code.WIDTH
 
         # The default holds the memory, which a Ctrl-C in the caller would free mid-kernel.
-        def work(in_use: object = (arguments, numbers)) -> None:
-            for start in starts:
-                run_images(addresses, count, start, min(start + share, count))
+        def work(start: int, in_use: object = (arguments, numbers)) -> None:
+            run_images(addresses, count, start, min(start + share, count))
 
-        helpers = [_pool().submit(work) for _ in range(threads - 1)]
-        work()
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+        share_out(work, range(0, count, share), threads)
 
     return run

@@ -4,7 +4,7 @@ Its passes fit each image's spots with cosmos's program, blind to the targets an
 and widths' priors learned. Its rounds then decide what is specific, from whole records.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spotfuse.kernels.blocks import cores_for_kernels
+from spotfuse.kernels.blocks import Result, cores_for_kernels, side_by_side
 from spotfuse.kernels.guide import MOST_SPOTS, ImageGuide, empty_guide
 from spotfuse.model.adaptive import levelling, shifts, summaries, survey
 from spotfuse.model.adaptive.exchange import Known, RecordPriors, Tallies
@@ -179,13 +179,17 @@ class Adaptive(Cosmos):
         shape = means.get("height_prior_shape", 2 / (np.pi - 2) * one)
         return known, Learned.start(known, height, shape, means["width_prior_mean"], means["lamda"])
 
-    def _records(self, chunk: Chunk, priors: RecordPriors) -> Iterator[tuple[slice, Records]]:
+    def _each_block(
+        self, chunk: Chunk, priors: RecordPriors, use: Callable[[slice, Records], Result]
+    ) -> list[Result]:
         above, first = self.above(chunk), chunk.rows.start
-        for aois in blocks(chunk):
+
+        def work(aois: slice) -> Result:
             own = (each[..., first + aois.start : first + aois.stop, :] for each in priors)
             flat = RecordPriors(*(each.reshape(*each.shape[:-2], -1) for each in own))
-            with cores_for_kernels():
-                yield aois, Records(chunk, aois, flat, self.kind, above)
+            return use(aois, Records(chunk, aois, flat, self.kind, above))
+
+        return side_by_side(work, blocks(chunk), self.chunks.device)
 
     def _with_shifts_found(self, learned: Learned) -> Learned:
         found = []
@@ -205,7 +209,9 @@ class Adaptive(Cosmos):
         if learned.rounds in SHIFT_SEARCHES:
             learned = self._with_shifts_found(learned)
         priors, chunks = learned.record_priors(self._known), self.chunks
-        found = [r.tallies(self.regular) for c in chunks for _, r in self._records(c, priors)]
+        found = []
+        for chunk in chunks:
+            found += self._each_block(chunk, priors, lambda _, each: each.tallies(self.regular))
         sums = np.concatenate(chunks.gather(found), 1)
         last, now = self.tallies, Tallies(*sums.reshape(len(sums), *learned.height.shape))
         self.learned, self.tallies = learned.updated(now, self._known), now
@@ -225,7 +231,7 @@ class Adaptive(Cosmos):
     def summarise(self, chunk: Chunk) -> Summary:
         (known, learned), inputs = self._final, chunk.inputs
         shape, device, widths = inputs.usable.shape, inputs.xy.device, inputs.priors.width_limits
-        guide, found = empty_guide(shape, inputs.spots, device), []
+        guide = empty_guide(shape, inputs.spots, device)
         rows, group = slice(chunk.rows.start, chunk.rows.stop), known.on_target.astype(int)
         steps = np.stack([transition(learned.on, learned.off, s) for s in [0.5, *self.steps]], -1)
         start = np.stack([1 - learned.starts_bound, learned.starts_bound], -1)
@@ -239,7 +245,7 @@ class Adaptive(Cosmos):
         def by_aoi(values: Tensor) -> Tensor:
             return values.unflatten(1, (-1, shape[2])).transpose(0, 1)
 
-        for aois, records in self._records(chunk, learned.record_priors(known)):
+        def summary(aois: slice, records: Records) -> dict[str, Tensor]:
             chances = of_records(steps[group], aois)[:, :, self.kind[1:].long()]
             each = summaries.chain_evidence(records, chances, of_records(first[group], aois))
             log_odds, specific = records.log_odds().double(), of_records(share, aois)
@@ -249,8 +255,9 @@ class Adaptive(Cosmos):
             each["theta"] = theta = summaries.theta_log_probs(bound, unbound, specific, chosen)
             log_odds = (theta[..., 1:].amax(-1) - theta[..., 0]).where(specific > 0, log_odds)
             each["prior_log_odds"] = log_odds - summaries.own_log_ratio(records)
-            found.append({name: by_aoi(values).float() for name, values in each.items()})
+            return {name: by_aoi(values).float() for name, values in each.items()}
 
+        found = self._each_block(chunk, learned.record_priors(known), summary)
         others = {name: torch.cat([each[name] for each in found]) for name in found[0]}
         per_aoi = {"shift_x": learned.shift[0], "shift_y": learned.shift[1]}
         per_aoi |= {"specific_height": learned.height}

@@ -29,8 +29,8 @@ from spotfuse.model.adaptive.exposure import EDGES
 from spotfuse.model.adaptive.learning import INNER
 from spotfuse.model.interface import Chunk
 
-# Two blocks of lanes keep two cores busy, and this many images stay near a CPU's cache.
-FEWEST_RECORDS, IMAGES_AT_ONCE = 32, {"cpu": 20_000, "cuda": 1 << 30}
+# A thread takes whole vectors of records, and this many images stay near its cache.
+FEWEST_RECORDS, IMAGES_AT_ONCE = 16, {"cpu": 12_000, "cuda": 1 << 30}
 LIKELY = 0.3  # a fitted spot that is this likely counts as one
 WIDTH_FLOOR = 0.05  # sd of one spot's log width, however bright it is
 LATER_FRAMES = 0.05  # of a dwell, against its first
@@ -165,7 +165,9 @@ class Records:
     def middles(self) -> tuple[Tensor, Tensor]:
         """The posterior of the state at each frame's middle (2, frame, record), and of each pair
         (2, 2, frame - 1, record), taken as independent given the state between the two."""
-        chance = self.priors.middle.unflatten(1, (2, -1, 2))[..., self.kind.long(), :]
+        chance = (
+            self.priors.middle.contiguous().unflatten(1, (2, -1, 2)).index_select(-2, self.kind)
+        )
         joint = self.edges * chance  # (middle, before, share, after, frame, record)
         leaving, entering = joint.sum((1, 2)), joint.sum((2, 3))[..., 1:, :]
         given = entering / (entering.sum(0) + TINY)

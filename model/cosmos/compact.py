@@ -192,19 +192,18 @@ def draw_parents(
 
 def compact_model(inputs: Inputs, visit: Visit, aois: int) -> None:
     """Of the parameters `q_globals`, `q_aois`, and `q_images` for the images that are visited."""
-    assert inputs.key is not None and inputs.index is not None
+    assert inputs.key is not None
     above = draw_parents(pyro.param("q_globals"), pyro.param("q_aois"), inputs, aois)
     log_ratio, parents = above.split([1, len(above) - 1])
     names = parent_names(tuple(global_variables(inputs.learned)))
-    images, xy, index = map(visit.of_images, (inputs.images, inputs.xy, inputs.index))
     elbo = elbo_given_parents(
-        images,
-        xy,
+        visit.images,
+        visit.xy,
         pyro.param("q_images"),
         visit.offset,
         dict(zip(names, visit.of_records(parents), strict=True)),
         visit.usable,
-        index,
+        visit.index,
         inputs.key,
         inputs.priors.height_std,
         inputs.priors.width_limits,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from spotfuse.kernels import ImageGuide, sum_to
-from spotfuse.kernels.blocks import block_pixels, spans
+from spotfuse.kernels.blocks import block_pixels, side_by_side, spans
 from spotfuse.kernels.guide import empty_guide
 from spotfuse.model.camera import Camera
 from spotfuse.model.cosmos import spot_search
@@ -70,7 +70,8 @@ def _search(inputs: Inputs, camera: Camera) -> tuple[Tensor, Spot]:
         flat[1].new_empty(4, len(flat[1]), inputs.spots),
     )
     width = spot_search.usual_width(inputs)
-    for block in spans(len(backgrounds), search_images(inputs)):
+
+    def search(block: slice) -> None:
         images, xy, favour = (each[block] for each in flat)
         known: list[Spot] = []
         taken = xy.new_zeros(())
@@ -84,6 +85,8 @@ def _search(inputs: Inputs, camera: Camera) -> tuple[Tensor, Spot]:
             taken = taken + shed * (spot.height**2 > 2 * spot_search.DOUBT * error)
             known.append(spot)
         backgrounds[block] = (matches.background - taken).clamp(min=camera.gain / 10)
+
+    side_by_side(search, spans(len(backgrounds), search_images(inputs)), backgrounds.device)
     return backgrounds, Spot(*found)
 
 

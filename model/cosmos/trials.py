@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from spotfuse.kernels import image_elbo, natural_step
-from spotfuse.kernels.blocks import spans
+from spotfuse.kernels.blocks import cores_for_kernels, side_by_side, spans
 from spotfuse.kernels.guide import empty_guide, spot_count
 from spotfuse.model.camera import Camera
 from spotfuse.model.cosmos.program import kernel_arguments
@@ -22,6 +22,7 @@ TRIAL_STEPS = 1 << 29  # steps of the noise that no pass reaches
 BLOCKS_AT_ONCE = {"cpu": 16, "cuda": 2}
 
 
+@cores_for_kernels()
 def try_proposals(
     inputs: Inputs,
     guide: Tensor,
@@ -79,12 +80,15 @@ def propose(
     prior = SpotPrior(float(above["proximity"]), height, specific, nonspecific, bar)
     on_target = inputs.may_bind[:, None, None].expand_as(inputs.usable)
     tensors = [each.flatten(0, 2) for each in (inputs.images, inputs.xy, on_target, inputs.usable)]
-    camera, blocks = Camera(inputs.offset, float(above["gain"])), []
-    for at in spans(span.stop - span.start, search_images(inputs)):
+    camera = Camera(inputs.offset, float(above["gain"]))
+
+    def of_block(at: slice) -> list[tuple[Tensor, Tensor]]:
         images, xy, on_target, usable, guides = (each[span][at] for each in (*tensors, guide))
         found = Block(images, xy, on_target, usable, guides, camera, inputs).proposals(prior)
-        blocks.append([(rows + span.start + at.start, guides) for rows, guides in found])
-    kinds = zip(*blocks, strict=True)
+        return [(rows + span.start + at.start, guides) for rows, guides in found]
+
+    blocks = spans(span.stop - span.start, search_images(inputs))
+    kinds = zip(*side_by_side(of_block, blocks, guide.device), strict=True)
     return [Proposal(*map(torch.cat, zip(*kind, strict=True))) for kind in kinds]
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from spotfuse.kernels import sum_to
-from spotfuse.kernels.blocks import signed
+from spotfuse.kernels.blocks import block_pixels, side_by_side, signed, spans
 from spotfuse.kernels.guide import split_guide
 from spotfuse.model.inputs import Inputs
 from spotfuse.model.interface import Chunk
@@ -47,22 +47,31 @@ def pick(tensor: Tensor, rows: Tensor) -> Tensor:
     """(n, ...) from (aoi, frame, channel, ...). Columns that are stored apart stay so."""
     if tensor.ndim == 4 and (columns := tensor.movedim(-1, 0)).is_contiguous():
         return columns.flatten(1).gather(1, rows.expand(len(columns), -1)).T
-    return signed(tensor).flatten(0, 2).index_select(0, rows).view(tensor.dtype)
+    every = signed(tensor).flatten(0, 2)
+    picked = every.new_empty(len(rows), *every.shape[1:])
+    parts = spans(len(rows), 4 * block_pixels(rows.device) // every[0].numel())
+    side_by_side(
+        lambda at: torch.index_select(every, 0, rows[at], out=picked[at]), parts, rows.device
+    )
+    return picked.view(tensor.dtype)
 
 
 def pick_offset(inputs: Inputs, rows: Tensor) -> Any:
     return inputs.offset_of(lambda each: each[torch.unravel_index(rows, each.shape[:3])])
 
 
+def _per_image(chunk: Chunk) -> list[Tensor]:
+    inputs = chunk.inputs
+    assert inputs.index is not None
+    return [chunk.state["q_images"], inputs.images, inputs.xy, inputs.index, inputs.usable]
+
+
 class Visit:
     """Every image of a chunk."""
 
     def __init__(self, chunk: Chunk) -> None:
-        self.chunk, self.guide = chunk, chunk.state["q_images"]
-        self.usable, self.offset = chunk.inputs.usable, chunk.inputs.offset_of(self.of_images)
-
-    def of_images(self, tensor: Tensor) -> Tensor:
-        return tensor
+        self.chunk, self.offset = chunk, chunk.inputs.offset_of(lambda each: each)
+        self.guide, self.images, self.xy, self.index, self.usable = _per_image(chunk)
 
     def of_records(self, values: Tensor) -> Tensor:
         """For each image that is visited, from (..., aoi, 1, channel)."""
@@ -92,11 +101,9 @@ class PartialVisit(Visit):
         self.chunk, self.shape = chunk, inputs.usable.shape
         self.due = (state["skips"] & turn) == state["turn"]
         self.rows = rows = torch.nonzero_static(self.due.flatten(), size=size, fill_value=0)[:, 0]
-        self.guide, self.offset = pick(state["q_images"], rows), pick_offset(inputs, rows)
-        self.usable, self.weight = pick(inputs.usable, rows), pick(state["skips"], rows) + 1
-
-    def of_images(self, tensor: Tensor) -> Tensor:
-        return pick(tensor, self.rows)
+        self.offset, self.weight = pick_offset(inputs, rows), pick(state["skips"], rows) + 1
+        picked = side_by_side(lambda each: pick(each, rows), _per_image(chunk), rows.device)
+        self.guide, self.images, self.xy, self.index, self.usable = picked
 
     def of_records(self, values: Tensor) -> Tensor:
         return _OfRecords.apply(values, self)

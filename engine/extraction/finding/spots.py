@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -13,7 +12,7 @@ import numpy as np
 from spotfuse.extraction.finding.noise import TILE, fixed_pattern, noise_map, skewed
 from spotfuse.extraction.frames import Movie
 from spotfuse.extraction.progress import tracked
-from spotfuse.kernels.blocks import kernel_threads
+from spotfuse.kernels.blocks import share_out
 
 # Signal to noise. Pure noise passes the first in one of ten pictures of 256 x 256 pixels. Sightings
 # may be false more often, since only those that recur are used.
@@ -43,10 +42,7 @@ def find_spots(pictures: Sequence[np.ndarray], width: float, snr: float = SURE) 
     if min(one.shape) < SMALLEST_FIELD:
         return [Spots(np.empty((0, 2)), *np.empty((len(Spots._fields) - 1, 0)))] * len(pictures)
     search = partial(_search, width, noise_map(one, width), skewed(snr, one, width))
-    if (threads := min(kernel_threads(), len(pictures))) == 1:
-        return list(map(search, pictures))
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(search, pictures))
+    return share_out(search, pictures)
 
 
 def _search(width: float, noise: np.ndarray, threshold: float, picture: np.ndarray) -> Spots:
