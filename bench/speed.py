@@ -6,6 +6,7 @@
 import argparse
 import io
 import os
+import statistics
 import subprocess
 import sys
 import tarfile
@@ -23,6 +24,7 @@ from spotfuse.files import write_tapqir_data
 from spotfuse.model.settings import Settings
 
 RELEASE = "8ea890a"  # version 0.1.0
+TURNS = 3  # of each program, in rotation, since the host's speed wanders
 TIMED_FIT = """
 import json, sys, time, spotfuse
 path, device, options = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
@@ -63,8 +65,12 @@ class Speed(Study):
                 command = [sys.executable, "-c", TIMED_FIT, str(path), self.device, options]
                 return float(subprocess.check_output(command, env=os.environ | variables))
 
-            default, cosmos = timed("{}"), timed('{"model": "cosmos"}')
-            release = timed("{}", PYTHONPATH=str(unpack_release(Path(folder))))
+            old = str(unpack_release(Path(folder)))
+            turns = [
+                (timed("{}"), timed('{"model": "cosmos"}'), timed("{}", PYTHONPATH=old))
+                for _ in range(1 if self.quick else TURNS)
+            ]
+            default, cosmos, release = map(statistics.median, zip(*turns, strict=True))
             usual = tapqir.candidate_settings(self.device, data.shape, 47, data.side)[:1]
             priors = Settings.choose(None, model="cosmos").priors
             report = tapqir.measure(python, path, self.device, priors=priors, steps=usual)
@@ -72,7 +78,7 @@ class Speed(Study):
         rows = [
             [
                 name,
-                f"{s:.0f}",
+                f"{s:.1f}",
                 f"{release / s:.1f}",
                 f"{peer / s:,.0f}",
                 goal,

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from scipy.optimize import minimize
 from scipy.special import betaincinv, expit, logit, ndtri, stdtrit
 
+from spotfuse.kernels.blocks import side_by_side
 from spotfuse.kernels.chain.maths import Edge
 from spotfuse.kernels.chain.operator import forward_backward
 from spotfuse.kinetics.chains import Chain
@@ -54,14 +56,16 @@ def _possible(chain: Chain) -> np.ndarray:
     return possible
 
 
-def sweeps(
+def _sweeper(
     records: Records, chain: Chain, initial: np.ndarray, transition: np.ndarray
-) -> Iterator[Sweep]:
+) -> Callable[[slice, np.ndarray], Sweep]:
+    """What sweeps each of `records.blocks`."""
     bound, states, possible = chain.is_bound.tolist(), len(chain.is_bound), _possible(chain)
     looks = max(bound) + 1
     edges = [Edge(a, looks * bound[a] + bound[b], b) for a, b in np.argwhere(possible).tolist()]
     kind = torch.tensor([0, *records.clock.kind + 1], dtype=torch.int32, device="cpu")
-    for rows, evidence in records.blocks:
+
+    def sweep(rows: slice, evidence: np.ndarray) -> Sweep:
         # The first frame has a kind of step to itself, out of state 0.
         chances = np.zeros((1 + len(transition), states, states, evidence.shape[-1]))
         chances[0, 0] = initial[records.is_control[rows].astype(int)].T
@@ -71,7 +75,9 @@ def sweeps(
         scale, belief, by_edge, smoothed = (each.numpy() for each in paths[:4])
         slopes = np.zeros(chances.shape)
         slopes[:, possible] = by_edge
-        yield Sweep(rows, belief[1:, 0], smoothed, scale, slopes[0, 0], slopes[1:])
+        return Sweep(rows, belief[1:, 0], smoothed, scale, slopes[0, 0], slopes[1:])
+
+    return sweep
 
 
 def evaluate(records: Records, chain: Chain, logits: np.ndarray) -> Point:
@@ -82,8 +88,10 @@ def evaluate(records: Records, chain: Chain, logits: np.ndarray) -> Point:
 
     by_aoi = np.empty(len(records.aois))
     scores = np.empty((len(records.aois), len(logits)))
-    by_initial, by_transition = np.zeros(initial.shape), np.zeros(transition.shape)
-    for sweep in sweeps(records, chain, initial, transition):
+    sweeper = _sweeper(records, chain, initial, transition)
+
+    def add_up(block: tuple[slice, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        sweep = sweeper(*block)
         by_aoi[sweep.rows] = np.log(sweep.scale).sum(axis=0)
         is_control = records.is_control[sweep.rows]
         by_start = np.stack([~is_control, is_control])[:, None] * sweep.by_initial
@@ -91,8 +99,10 @@ def evaluate(records: Records, chain: Chain, logits: np.ndarray) -> Point:
             slope @ sweep.by_transition.reshape(transition.size, len(is_control))
             + np.tensordot(initial_slope, by_start, 2)
         ).T
-        by_initial += by_start.sum(axis=-1)
-        by_transition += sweep.by_transition.sum(axis=-1)
+        return by_start.sum(axis=-1), sweep.by_transition.sum(axis=-1)
+
+    parts = side_by_side(add_up, records.blocks, torch.device("cpu"))
+    by_initial, by_transition = (np.sum(each, axis=0) for each in zip(*parts, strict=True))
 
     a, b = chain.prior.T
     chance = expit(logits)
@@ -160,7 +170,9 @@ class ChainFit:
 
     def sweeps(self) -> Iterator[Sweep]:
         initial = self.chain.layout(self.parameters).initial
-        return sweeps(self.records, self.chain, initial, self.transition)
+        return starmap(
+            _sweeper(self.records, self.chain, initial, self.transition), self.records.blocks
+        )
 
     def probability(self, states: np.ndarray) -> np.ndarray:
         """(aoi, frame) chance, given all frames, of being in one of `states`."""

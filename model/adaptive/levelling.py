@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from spotfuse.kernels.blocks import block_pixels, signed, spans
+from spotfuse.kernels.blocks import block_pixels, side_by_side, signed, spans
 from spotfuse.model.camera import Camera
 from spotfuse.model.inputs import Inputs
 
@@ -69,9 +69,13 @@ def levelled(inputs: Inputs, camera: Camera) -> Inputs:
     tilts = planes(slopes[:, None], side).to(images.device)
     whole, result = not images.is_floating_point(), torch.empty_like(images)
     tilts, highest = (tilts.round(), torch.iinfo(images.dtype).max) if whole else (tilts, math.inf)
-    for rows in spans(len(images), block_pixels(images.device) // images[0].numel()):
+
+    def level_out(rows: slice) -> None:
         raw = images[rows].float()
         level = raw - tilts[rows]
         level = level.where((raw > lowest) & (level > lowest) & (level <= highest), raw)
         signed(result)[rows] = signed(level.to(images.dtype))
+
+    blocks = spans(len(images), block_pixels(images.device) // images[0].numel())
+    side_by_side(level_out, blocks, images.device)
     return replace(inputs, images=result, slopes=slopes)

@@ -16,7 +16,7 @@ from spotfuse.data.dataset import Dataset
 from spotfuse.data.noise import Noise, Record
 from spotfuse.data.screening import COUNTS, screen
 from spotfuse.kernels import Offset, PixelOffset
-from spotfuse.kernels.blocks import block_pixels, spans
+from spotfuse.kernels.blocks import block_pixels, side_by_side, spans
 
 BLANK = 0.2  # of a record's usual light
 PATTERN_FRAMES = 2000
@@ -101,8 +101,9 @@ class Calibration:
         (aois, frames, channels), side = data.shape, data.side
         images = data.xy.new_empty(data.images.shape, dtype=torch.float32)
         shape = images.shape if self.bytes_per_pixel > 4 else (aois, 1, channels, 1, 1)
-        variance, lowest, parts = images.new_empty(shape), self.typical_offset.lowest, []
-        for rows in spans(aois, 2 * block_pixels(images.device) // images[0].numel()):
+        variance, lowest = images.new_empty(shape), self.typical_offset.lowest
+
+        def even_out(rows: slice) -> tuple[Tensor, Tensor, dict[str, Any]]:
             part, maps = data.select(rows), None
             pixels, usable, counts = self.screened(part)
             stored: dict[str, Any] = {}
@@ -115,8 +116,10 @@ class Calibration:
             light, read = self.even(pixels.flatten(0, 1), part.xy.float().flatten(0, 1), maps)
             images[rows] = light.clamp_(min=lowest / 2).nan_to_num_(2 * lowest).view_as(pixels)
             variance[rows] = read.unflatten(0, (-1, frames)) if read.ndim > 3 else read
-            parts.append((usable, counts, stored))
-        masks, tallies, kept = zip(*parts, strict=True)
+            return usable, counts, stored
+
+        blocks = spans(aois, 2 * block_pixels(images.device) // images[0].numel())
+        masks, tallies, kept = zip(*side_by_side(even_out, blocks, images.device), strict=True)
         totals = dict(zip(COUNTS, torch.cat(tallies, 1), strict=True))
         joined = {name: np.concatenate([each[name] for each in kept]) for name in kept[0]}
         return Calibrated(images, torch.cat(masks), totals, variance, joined)
