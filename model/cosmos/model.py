@@ -71,6 +71,7 @@ class Cosmos:
         self.turn = torch.zeros((), dtype=torch.uint8, device=chunks.device)
         self.skips = pacing.skips_images(settings)
         self.sizes: dict[int, int] = {}  # of each chunk's partial visits, by its first AOI
+        self.pads = chunks.device.type != "cpu"  # its partial visits to those sizes
         self.held = torch.zeros(2, dtype=torch.float64, device=chunks.device)  # `follow`'s counts
         self.moments: dict[str, Tensor] = {}
         self.unused: list[str] = []  # globals that a user's program leaves out
@@ -199,7 +200,8 @@ class Cosmos:
         if self.whole:
             visit = visits.Visit(chunk)
         else:
-            visit = visits.PartialVisit(chunk, self.turn, self.sizes[chunk.rows.start])
+            size = self.sizes[chunk.rows.start] if self.pads else None
+            visit = visits.PartialVisit(chunk, self.turn, size)
         held = updates.follow(visit, shared["q_proximity"], steps["q_proximity"])
         local = {"q_aois": chunk.state["q_aois"], "q_images": visit.guide}
         if self.replayable:

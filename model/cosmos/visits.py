@@ -8,6 +8,7 @@ globals by their periods. A turn lasts for an antithetic pair of passes.
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -93,14 +94,17 @@ class Visit:
 
 
 class PartialVisit(Visit):
-    """Those whose `turn` it is. There are always `size` rows, so that a CUDA graph holds: the
-    spare ones repeat the first image, and write the same values to the same place."""
+    """Those whose `turn` it is. Given a `size`, which a CUDA graph needs, there are so many rows:
+    the spare ones repeat the first image, and write the same values to the same place."""
 
-    def __init__(self, chunk: Chunk, turn: Tensor, size: int) -> None:
+    def __init__(self, chunk: Chunk, turn: Tensor, size: int | None) -> None:
         inputs, state = chunk.inputs, chunk.state
         self.chunk, self.shape = chunk, inputs.usable.shape
         self.due = (state["skips"] & turn) == state["turn"]
-        self.rows = rows = torch.nonzero_static(self.due.flatten(), size=size, fill_value=0)[:, 0]
+        if size is None:
+            self.rows = rows = torch.from_numpy(np.flatnonzero(self.due.numpy()))
+        else:
+            self.rows = rows = self.due.flatten().nonzero_static(size=size, fill_value=0)[:, 0]
         self.offset, self.weight = pick_offset(inputs, rows), pick(state["skips"], rows) + 1
         picked = side_by_side(lambda each: pick(each, rows), _per_image(chunk), rows.device)
         self.guide, self.images, self.xy, self.index, self.usable = picked

@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import spotfuse
 from spotfuse.data import camera_offset
+from spotfuse.kernels import blocks
 from spotfuse.kernels.elbo.operator import elbo_kernel
 
 # Reading a value on the host, making a tensor from host data, and shapes that depend on values.
@@ -32,9 +33,13 @@ class Operations(TorchDispatchMode):
         ("adaptive", None, 1),
     ],
 )
-def test_a_pass_is_few_operations_that_neither_read_nor_send_values(model, height_prior, done):
+def test_a_pass_is_few_operations_that_neither_read_nor_send_values(
+    model, height_prior, done, monkeypatch
+):
+    monkeypatch.setattr(blocks, "kernel_threads", lambda: 1)  # or some would go unseen
     data = spotfuse.simulate(aois=2, controls=1, frames=8, channels=2)
     fitter = spotfuse.Fitter(data, "cpu", height_prior=height_prior, model=model)
+    fitter.model.pads = True  # as on a GPU
     for _ in range(done):
         fitter.step()
     with Operations() as seen:
@@ -42,6 +47,17 @@ def test_a_pass_is_few_operations_that_neither_read_nor_send_values(model, heigh
     assert "image_elbo" in seen.names and ("nonzero_static" in seen.names) == (done == 7)
     assert not BREAKS_A_GRAPH & set(seen.names)
     assert len([name for name in seen.names if "empty" not in name]) < 90  # and 6 kernels more
+
+
+def test_the_padding_that_a_graph_needs_changes_no_bit():
+    data, found = spotfuse.simulate(aois=3, controls=2, frames=60, channels=2), []
+    for pads in (False, True):
+        fitter = spotfuse.Fitter(data, "cpu", model="cosmos", max_passes=30)
+        fitter.model.pads = pads
+        while not fitter.done:
+            fitter.step()
+        found.append(fitter.result().posterior)
+    assert found[0].equals(found[1])
 
 
 def test_a_fit_needs_one_build_of_the_elbo_kernel(device, monkeypatch):
