@@ -92,7 +92,8 @@ def _spots_vanish(contrast: np.ndarray) -> Iterator[slice]:
         sudden = field[stop] - field[max(stop - 2, start)] > DIMMED * usual[start]
         held = np.minimum(before, after) > 2.5 * contrast[:, start:stop].min(1).clip(0.1)
         same = held.sum() >= FEWEST_SPOTS and np.cov(before, after)[0, 1] > 0.7 * before.var()
-        beyond_chance = usual[start] - during > CONTRAST_SDS * noise / min(stop - start, 4) ** 0.5
+        chance = CONTRAST_SDS * noise / min(stop - start, 4) ** 0.5
+        beyond_chance = usual[start] - max(during, 0) > chance  # no spots are fewer than none
         if beyond_chance and (
             (same and lost > 2 * error) or (sudden and lost > CONTRAST_SDS * error)
         ):

@@ -43,6 +43,14 @@ def test_a_clean_movie_keeps_every_frame(changes):
     assert upsets(filmed(**changes), filmed(**changes).movie) == []
 
 
+def test_spots_that_were_never_there_do_not_vanish():
+    for seed in range(20):
+        data = spotfuse.simulate(pi=0, lamda=0.01, seed=seed)
+        usable, camera = torch.ones(500, 1, dtype=torch.bool), Camera(data.offset)
+        aois = [features(each, usable, camera) for each in data.images]
+        assert not find_upsets(aois, 500, 1).any()
+
+
 @pytest.mark.parametrize("photons", [0.02, 0.1, 0.2, 0.5, 2])
 def test_counted_photons_are_no_change_of_light(photons):
     images = np.random.default_rng(0).poisson(photons, (18 * 160, 1, 14, 14))
