@@ -69,6 +69,7 @@ class Pacing(NamedTuple):
     elbo_rise: float
     rounds: int = 0  # the most calls of `refine`, each of which is a pass too
     whole: int | None = None  # the first so many visit every image, and then few. None: all do
+    closing: int = 2  # and so do the last so many
 
     @property
     def check_every(self) -> int:
@@ -104,9 +105,9 @@ class Model(Protocol):
 
     def restore(self, state: dict[str, Any]) -> None: ...
 
-    def pace(self, done: int, rate: float, whole: bool) -> bool:
-        """Set up a pass of all the images, or of some. Returns whether partial passes have
-        changed, so as to need new graphs."""
+    def pace(self, done: int, rate: float, whole: int) -> bool:
+        """Set up a pass of some of the images, or else the `whole`th in a row of all of them.
+        Returns whether partial passes have changed, so as to need new graphs."""
 
     def update(self, chunk: Chunk) -> dict[str, Tensor]:
         """Step the chunk's parameters. Returns its share of "elbo", of "visits" to images,

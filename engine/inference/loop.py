@@ -64,8 +64,8 @@ class Loop:
             if self.schedule.proposes(done):
                 self.proposal_visits += sum(model.propose(chunk, done) for chunk in self.workload)
             self.workload.key[1].fill_(done)
-            whole = self.schedule.is_whole(done)
-            if model.pace(done, self.schedule.rate(done), whole):
+            whole = (in_a_row := self.schedule.whole_in_a_row(done)) > 0
+            if model.pace(done, self.schedule.rate(done), in_a_row):
                 self.one_pass.pop(False, None)
             if whole not in self.one_pass:
                 self.one_pass[whole] = Pass(model, self.workload)

@@ -25,6 +25,7 @@ class Schedule:
     open_ended: bool
     check_every: int
     whole: int | None
+    closing: int
     converged: bool = False  # the steps
     settled: bool = True  # the rounds
 
@@ -43,6 +44,7 @@ class Schedule:
             passes is None,
             pacing.check_every,
             pacing.whole,
+            pacing.closing,
             settled=not pacing.rounds,
         )
 
@@ -58,11 +60,13 @@ class Schedule:
         cooled = max(pair - self.cool_from, 0) / max(self.refine_from - self.cool_from, 1)
         return rate * (math.sqrt(1 - cooled) / (1 + 4 * cooled))
 
-    def is_whole(self, done: int) -> bool:
-        """Whether a pass visits every image: the first few do, one more pair, and the last pair."""
+    def whole_in_a_row(self, done: int) -> int:
+        """0 if a pass visits only some images. The first few visit all, one more pair, and the last
+        few, which start with a pair."""
         if self.whole is None or done < self.whole:
-            return True
-        return done // 2 in (self.check_every, (self.refine_from - 1) // 2)
+            return done + 1
+        closing = done - (self.refine_from + 1 - self.closing) // 2 * 2
+        return closing + 1 if closing >= 0 else (done // 2 == self.check_every) * (done % 2 + 1)
 
     def proposes(self, done: int) -> bool:
         """At the first check, at 3, 9... times that, and once the noise has begun to fall."""
@@ -76,7 +80,7 @@ class Schedule:
 
     def review(self, history: Tensor, model: Model) -> None:
         """Given a row for every pass so far: its ELBO per image, then the model's trace."""
-        done, (fewest, cool_down, window, elbo_rise, rounds, _) = len(history), model.pacing
+        done, (fewest, cool_down, window, elbo_rise, rounds, *_) = len(history), model.pacing
         if self.converged or not fewest <= done <= self.cool_from:
             return
         earlier, later = history[-2 * window :].unflatten(0, (2, window))

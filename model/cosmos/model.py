@@ -171,8 +171,8 @@ class Cosmos:
         self.rule.restore(*state["offset"])
         self.chunks.change(offset=self.rule.camera.offset)
 
-    def pace(self, done: int, rate: float, whole: bool) -> bool:
-        self.done, self.whole = done, whole
+    def pace(self, done: int, rate: float, whole: int) -> bool:
+        self.done, self.whole = done, whole > 0
         self.rate.fill_(rate)
         self.turn.fill_(done // 2 % visits.EMPTY)
         # Only the fused kernel's gradient in the proximity is quiet enough for long steps.
@@ -180,7 +180,9 @@ class Cosmos:
         self.most_lengthening.fill_(pacing.MOST_LENGTHENING if lengthens else 1)
         rates = self.globals.split(self.globals.pace[0, :, None].fill_(rate))
         # Every pixel bears on the gain and the backgrounds, so a part of them would shake those.
-        self.camera_rate.fill_(pacing.WHOLE_RATE * whole if self.skips and done >= 2 else rate)
+        self.camera_rate.fill_(
+            pacing.camera_rate(done, whole) if self.skips and done >= 2 else rate
+        )
         rates["q_gain"].copy_(self.camera_rate)
         for name in self.unused:
             rates[f"q_{name}"].zero_()

@@ -100,3 +100,11 @@ def test_runs_exactly_the_passes_asked_for():
         assert is_finite(fit) and not fit.converged
         elbos.append(fit.elbo)
     assert (np.diff(np.array(elbos)[[0, 4, 7]]) > 0).all()
+
+
+@pytest.mark.parametrize("lamda", [0.15, 0.6])
+def test_the_gain_differs_between_seeds_by_far_less_than_its_interval(lamda):
+    data = spotfuse.simulate(frames=200, lamda=lamda, seed=5)
+    fits = [spotfuse.fit(data, "cpu", seed, model="cosmos").posterior for seed in range(5)]
+    gains, sd = [float(f["gain"]) for f in fits], (fits[0].gain_upper - fits[0].gain_lower) / 3.92
+    assert max(gains) - min(gains) < 0.6 * sd
