@@ -6,6 +6,7 @@ import torch
 from torch import Generator, Tensor
 
 from spotfuse.kernels import Offset, PixelOffset
+from spotfuse.kernels.blocks import cores_for_kernels
 
 
 class Camera(NamedTuple):
@@ -80,6 +81,7 @@ class OffsetRule:
     def is_stale(self, gain: float) -> bool:
         return not 1 / self.GAIN_CHANGE < gain / self.camera.gain < self.GAIN_CHANGE
 
+    @cores_for_kernels()  # many small operations, which crawl on torch's threads if cores are busy
     def measure(self, gain: float, fewest_nodes: int | None = None) -> None:
         """Patterns with a spot that is not there have no weight in a fit, so they are not tried."""
         if isinstance(offset := self.camera.offset, Offset):

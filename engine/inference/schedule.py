@@ -80,7 +80,10 @@ class Schedule:
 
     def review(self, history: Tensor, model: Model) -> None:
         """Given a row for every pass so far: its ELBO per image, then the model's trace."""
-        done, (fewest, cool_down, window, elbo_rise, rounds, *_) = len(history), model.pacing
+        done, (fewest, cool_down, window, elbo_rise, rounds, _, closing) = (
+            len(history),
+            model.pacing,
+        )
         if self.converged or not fewest <= done <= self.cool_from:
             return
         earlier, later = history[-2 * window :].unflatten(0, (2, window))
@@ -89,4 +92,4 @@ class Schedule:
         self.converged = flat and model.is_still(later.mean(0)[1:], change[1:], jitter[1:])
         if self.converged and self.open_ended:
             self.cool_from, self.refine_from = done, min(done + cool_down, self.refine_from)
-            self.end = min(self.refine_from + rounds, self.end)
+            self.end, self.closing = min(self.refine_from + rounds, self.end), closing

@@ -108,3 +108,11 @@ def test_the_gain_differs_between_seeds_by_far_less_than_its_interval(lamda):
     fits = [spotfuse.fit(data, "cpu", seed, model="cosmos").posterior for seed in range(5)]
     gains, sd = [float(f["gain"]) for f in fits], (fits[0].gain_upper - fits[0].gain_lower) / 3.92
     assert max(gains) - min(gains) < 0.6 * sd
+
+
+def test_a_sparse_fit_closes_with_one_whole_pair():
+    fitter = spotfuse.Fitter(spotfuse.simulate(), "cpu", model="cosmos")
+    while not fitter.done:
+        fitter.step()
+    schedule = fitter.loop.schedule
+    assert [schedule.whole_in_a_row(schedule.end - n) for n in (3, 2, 1)] == [0, 1, 2]
