@@ -241,9 +241,7 @@ def _guarded(frame: "pandas.DataFrame", index: bool) -> "pandas.DataFrame":
     frame = frame.rename(columns=_as_text, index=_as_text if index else None)
     for place, dtype in enumerate(frame.dtypes):
         if dtype.kind == "O":
-            column = frame.iloc[:, place]
-            if any(_as_text(cell) is not cell for cell in column.unique()):  # seldom, and slow
-                frame.isetitem(place, column.map(_as_text))
+            frame.isetitem(place, frame.iloc[:, place].map(_as_text))
     return frame
 
 
