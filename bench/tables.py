@@ -13,6 +13,8 @@ from spotfuse.api.fit import Fit
 from spotfuse.data import Dataset
 from spotfuse.files import atomic_write
 
+AIMS = re.compile(r"target|met$|aim$|limit$|within |under \d")  # columns that the docs leave out
+
 
 def verdict(met: object) -> str:
     return "yes" if met else "**no**"
@@ -31,7 +33,7 @@ def for_users(text: str) -> str:
     for line in text.splitlines():
         if line.startswith("|"):
             cells = line.strip("| ").split(" | ")
-            kept = kept or [not re.match(r"target|met$|within |under \d", cell) for cell in cells]
+            kept = kept or [not AIMS.match(cell) for cell in cells]
             line = f"| {' | '.join(compress(cells, kept))} |"
         else:
             line, kept = re.sub(r"\. Targets?: .*\*$", "*", line), None
