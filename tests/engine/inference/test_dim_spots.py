@@ -29,7 +29,9 @@ def test_finds_spots_that_the_papers_prior_rejects():
 
 @pytest.mark.slow
 def test_loses_nothing_with_two_populations_of_brightness():
-    paper, learned = mcc_of_both(**two_populations(1000, 6000), frames=300, seed=2)
+    """On average, since in one movie a single call moves the MCC by about the tolerance."""
+    settings = two_populations(1000, 6000) | {"frames": 300}
+    paper, learned = np.mean([mcc_of_both(**settings, seed=seed) for seed in range(8)], 0)
     assert learned >= paper - NO_LOSS
 
 
