@@ -1,12 +1,9 @@
 """python -m bench.convergence [--device cuda] [--real DATA] [--only stopping ...] [--write PAGE]"""
 
-import argparse
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import spotfuse
-from bench.tables import Study, table, verdict
+from bench.tables import StudyWithRealData, table, verdict
 from harness.movies import camera, decay
 from harness.scores import GLOBALS, change, is_finite, scores
 from harness.tapqir_fit import against_tapqir, tapqir_arrays
@@ -25,16 +22,8 @@ SEEDS = 5
 CAMERAS = [(1, 10), (5, 10), (1, 150), (75, 150), (1, 5000), (20, 5000), (200, 400), (200, 5000)]
 
 
-@dataclass
-class Convergence(Study):
+class Convergence(StudyWithRealData):
     """Whether a fit that stops by itself has reached the optimum."""
-
-    real: Path | None = None
-
-    @classmethod
-    def add_options(cls, parser: argparse.ArgumentParser) -> None:
-        super().add_options(parser)
-        parser.add_argument("--real", type=Path, help="a data set of your own, to add as a row")
 
     @property
     def frames(self) -> int:

@@ -3,7 +3,6 @@
 `answer` needs the clone's history, and installs Tapqir as `bench.compare` does.
 """
 
-import argparse
 import io
 import os
 import statistics
@@ -12,12 +11,11 @@ import sys
 import tarfile
 import tempfile
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 import spotfuse
 from bench.peer import environment, tapqir
-from bench.tables import Study, table, verdict
+from bench.tables import StudyWithRealData, table, verdict
 from bench.workloads import TAPQIR_STEPS, count, set_a
 from spotfuse.data.microscope import SCENES
 from spotfuse.files import write_tapqir_data
@@ -44,16 +42,8 @@ def unpack_release(folder: Path) -> Path:
     return folder
 
 
-@dataclass
-class Speed(Study):
+class Speed(StudyWithRealData):
     """The time to the answer, beside the first release and Tapqir, and on every scene."""
-
-    real: Path | None = None
-
-    @classmethod
-    def add_options(cls, parser: argparse.ArgumentParser) -> None:
-        super().add_options(parser)
-        parser.add_argument("--real", type=Path, help="a data set of your own, to time too")
 
     def answer(self) -> str:
         data = set_a(frames=20) if self.quick else set_a()

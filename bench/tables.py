@@ -93,3 +93,13 @@ class Study:
                 )
                 with atomic_write(page, overwrite=True) as pending:
                     pending.write_text(updated, "utf-8")
+
+
+@dataclass
+class StudyWithRealData(Study):
+    real: Path | None = None
+
+    @classmethod
+    def add_options(cls, parser: argparse.ArgumentParser) -> None:
+        super().add_options(parser)
+        parser.add_argument("--real", type=Path, help="a data set of your own, to measure too")

@@ -66,7 +66,9 @@ class Schedule:
         if self.whole is None or done < self.whole:
             return done + 1
         closing = done - (self.refine_from + 1 - self.closing) // 2 * 2
-        return closing + 1 if closing >= 0 else (done // 2 == self.check_every) * (done % 2 + 1)
+        if closing >= 0:
+            return closing + 1
+        return done % 2 + 1 if done // 2 == self.check_every else 0
 
     def proposes(self, done: int) -> bool:
         """At the first check, at 3, 9... times that, and once the noise has begun to fall."""
@@ -80,10 +82,8 @@ class Schedule:
 
     def review(self, history: Tensor, model: Model) -> None:
         """Given a row for every pass so far: its ELBO per image, then the model's trace."""
-        done, (fewest, cool_down, window, elbo_rise, rounds, _, closing) = (
-            len(history),
-            model.pacing,
-        )
+        done = len(history)
+        fewest, cool_down, window, elbo_rise, rounds, _, closing = model.pacing
         if self.converged or not fewest <= done <= self.cool_from:
             return
         earlier, later = history[-2 * window :].unflatten(0, (2, window))

@@ -47,8 +47,9 @@ def summarise_images(
         found |= _goodness(images[block], xy[block], found, camera.at(block))
         keep = torch.where(usable[block], 1.0, torch.nan)
         for name, values in found.items():
-            whole = summary.setdefault(name, values.new_empty(len(usable), *values.shape[1:]))
-            torch.mul(values, keep if values.ndim == 1 else keep[:, None], out=whole[block])
+            if name not in summary:  # if two threads get here, the first one's tensor stays
+                summary.setdefault(name, values.new_empty(len(usable), *values.shape[1:]))
+            torch.mul(values, keep if values.ndim == 1 else keep[:, None], out=summary[name][block])
 
     side_by_side(summarise, blocks(len(usable), 8, images.device), images.device)
     return {name: values.unflatten(0, batch) for name, values in summary.items()}

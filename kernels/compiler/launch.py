@@ -103,9 +103,13 @@ class Kernel:
             for value in arguments
         )
         key = (backend, signature, *settings.items())
+        if key not in self._compiled:
+            self._compile(key, backend, signature, settings)
+        self._compiled[key](count, arguments, work_each)
+
+    def _compile(self, key: Any, backend: str, signature: Signature, settings: dict) -> None:
         with _COMPILING:
-            if key not in self._compiled:
+            if key not in self._compiled:  # another thread may have been first
                 build = import_module(f"{__package__}.{backend}_backend").build
                 recording = cache(partial(self.record, backend, signature, **settings))
                 self._compiled[key] = build(Source(recording, self.real, self._identity(key)))
-        self._compiled[key](count, arguments, work_each)
